@@ -1,0 +1,30 @@
+"""One thing that is wrong with a program, at one place."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from torchweld.causes.names import Cause
+
+
+@dataclass
+class Finding:
+    cause: Cause
+    file: str | None
+    line: int | None
+    message: str
+    """What happens at this line, in plain words."""
+    count: int = 1
+    function: str | None = None
+    source: str | None = None
+    """The text of the line."""
+    repair: str | None = None
+    """The name of the repair that answered it."""
+    action: str | None = None
+    """What that repair did here."""
+    evidence: tuple[str, ...] = ()
+    unchecked: tuple[str, ...] = ()
+    ranks: tuple[int, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(self).items()}
+        return {**fields, "cause": self.cause.value}

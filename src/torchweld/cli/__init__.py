@@ -1,0 +1,1 @@
+"""The torchweld command, one file for each subcommand."""

@@ -1,0 +1,1 @@
+"""Every private name of torch that torchweld uses, behind feature tests."""

@@ -1,0 +1,96 @@
+"""Private tensor and dispatcher state."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, is_traceable_wrapper_subclass
+
+flatten = _pytree.tree_flatten
+unflatten = _pytree.tree_unflatten
+dispatch_modes_active: Callable[[], int] = torch._C._len_torch_dispatch_stack
+without_dispatch_modes = _disable_current_modes
+
+# These kernels update running statistics, and neither their schema nor the version counter shows it.
+_UNDECLARED_WRITES = ("running_mean", "running_var")
+
+
+def version(tensor: torch.Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: torch.Tensor, value: int | None) -> None:
+    if value is None or tensor._version == value:
+        return
+    setter: Any = torch._C._autograd._unsafe_set_version_counter
+    try:
+        setter((tensor,), (value,))
+    except TypeError:
+        setter(tensor, value)
+
+
+def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The dense tensors that hold a tensor's data."""
+    if is_traceable_wrapper_subclass(tensor):
+        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        return [inner for part in parts if isinstance(part, torch.Tensor) for inner in inner_tensors(part)]
+    return [tensor] if torch._C._has_storage(tensor) else []
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share memory."""
+    parts = (tensor,) if type(tensor) is torch.Tensor and tensor.layout is torch.strided else inner_tensors(tensor)
+    try:
+        return parts[0].untyped_storage()._cdata if parts else id(tensor)
+    except (RuntimeError, NotImplementedError):
+        return id(tensor)
+
+
+@contextmanager
+def plain_tensors() -> Iterator[None]:
+    """Treat subclasses as the tensors that they are made of."""
+    with torch._C.DisableTorchFunction():
+        yield
+
+
+class OperatorWatch(TorchDispatchMode):
+    """Tells a subclass of each operator before it runs."""
+
+    supports_higher_order_operators = True
+
+    def before(self, name: str, written: list[torch.Tensor], random: bool) -> None:
+        raise NotImplementedError
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        schema = getattr(func, "_schema", None)
+        if schema is None:
+            return self._higher_order(func, args, kwargs)
+        written = []
+        for position, argument in enumerate(schema.arguments):
+            if (argument.alias_info and argument.alias_info.is_write) or argument.name in _UNDECLARED_WRITES:
+                given = {**dict(zip((a.name for a in schema.arguments), args, strict=False)), **kwargs}
+                if argument.name in _UNDECLARED_WRITES and not given.get("training", given.get("use_input_stats")):
+                    continue
+                value = args[position] if position < len(args) else kwargs.get(argument.name)
+                written += [leaf for leaf in flatten(value)[0] if isinstance(leaf, torch.Tensor)]
+        self.before(schema.name, written, torch.Tag.nondeterministic_seeded in func.tags)
+        return func(*args, **kwargs)
+
+    def _higher_order(self, func: Any, args: Any, kwargs: Any) -> Any:
+        def watched(body: Callable[..., Any]) -> Callable[..., Any]:
+            def run(*inputs: Any) -> Any:
+                with self:
+                    return body(*inputs)
+
+            return run
+
+        name = func.name()
+        if "triton" in name:
+            # A kernel may write to any of its arguments.
+            self.before(name, [leaf for leaf in flatten(kwargs)[0] if isinstance(leaf, torch.Tensor)], False)
+        elif name in ("cond", "while_loop"):
+            args = [watched(value) if isinstance(value, torch.fx.GraphModule) else value for value in args]
+        return func(*args, **kwargs)

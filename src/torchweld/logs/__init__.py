@@ -1,0 +1,1 @@
+"""Pasted text and trace folders, read into findings."""

@@ -1,0 +1,1 @@
+"""Saving what a call changes, and putting it back."""

@@ -1,0 +1,65 @@
+"""Saving tensors just before they are overwritten."""
+
+from collections.abc import Iterable
+
+import torch
+
+from torchweld.host.tensors import OperatorWatch, plain_tensors, set_version, storage_key, version
+
+
+class SavedTensor:
+    """A tensor's values and version, put back so that a pending backward notices nothing."""
+
+    __slots__ = ("_values", "_version", "tensor")
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor, self._version = tensor, version(tensor)
+        with plain_tensors():
+            self._values = _without_repeats(tensor.detach()).clone()
+
+    def restore(self) -> None:
+        with plain_tensors(), torch.inference_mode(self.tensor.is_inference()), torch.no_grad():
+            _without_repeats(self.tensor.detach()).copy_(self._values)
+        set_version(self.tensor, self._version)
+
+
+def _without_repeats(tensor: torch.Tensor) -> torch.Tensor:
+    """An expanded tensor cannot be written to, but its one real row can."""
+    if tensor.layout is torch.strided:
+        for dim, (size, stride) in enumerate(zip(tensor.shape, tensor.stride(), strict=True)):
+            if stride == 0 and size > 1:
+                tensor = tensor.narrow(dim, 0, 1)
+    return tensor
+
+
+class WriteJournal(OperatorWatch):
+    """While active, saves each watched tensor that an operator writes to. Nothing else is copied."""
+
+    def __init__(self, watched: Iterable[object] = ()) -> None:
+        super().__init__()
+        self._watched: dict[int, list[torch.Tensor]] = {}
+        self._saved: dict[int, SavedTensor] = {}
+        self.operators = 0
+        self.drew_random = False
+        for value in watched:
+            self.watch(value)
+
+    def watch(self, value: object) -> None:
+        if isinstance(value, torch.Tensor):
+            self._watched.setdefault(storage_key(value), []).append(value)
+
+    def before(self, name: str, written: list[torch.Tensor], random: bool) -> None:
+        self.operators += 1
+        self.drew_random |= random
+        for target in written:
+            for tensor in self._watched.get(storage_key(target), ()):
+                if id(tensor) not in self._saved:
+                    self._saved[id(tensor)] = SavedTensor(tensor)
+
+    def wrote_to(self, value: object) -> bool:
+        return id(value) in self._saved
+
+    def restore(self) -> None:
+        for saved in reversed(self._saved.values()):
+            saved.restore()
+        self._saved.clear()

@@ -1,0 +1,1 @@
+"""Finding a function's source, and rewriting a private twin of it."""

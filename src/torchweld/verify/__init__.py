@@ -1,0 +1,1 @@
+"""The checks that a compiled variant passes before it is trusted."""
