@@ -1,0 +1,70 @@
+"""From the text of one error or graph break to its cause."""
+
+import re
+import sys
+
+from torchweld.causes import wording
+from torchweld.causes.names import Cause
+from torchweld.causes.phrases import Phrases, squeeze
+
+_LONGEST_MESSAGE = 16_000
+# Hints and quoted source mention causes other than the one at hand.
+_ADVICE = re.compile(
+    r"(?:hint:|thisfunctioniseitherapythonbuiltin|formoredetailsaboutthisgraphbreak|formoreinformation,runwith"
+    r"|settorchlogs=|settorchdynamoverbose|youcansuppressthisexception)"
+    r".*?(?=developerdebugcontext:|$)"
+)
+_USER_STACK = re.compile(r"fromusercode:|usercodetraceback:|originaltraceback:|userstack\(mostrecentcalllast\)")
+_NATIVE_CALLEE = re.compile(
+    r"(?:unsupported\s+builtin|trace\s+the\s+builtin)\s+`?(?P<module>\w+)\.|"
+    r"module:\s+(?P<context>\w+)[\w.]*,\s+qualname:[^\n]{0,200}?(?:missing\s+reason|cannot\s+determine\s+source)"
+)
+_RECOMPILE = Phrases(
+    "cache_size_limit", "recompile_limit", "recompile limit", "cache limit exceeded", "Recompiling function",
+    "guard failure", "RecompileError", "Detected recompile",
+)  # fmt: skip
+_TENSOR_GUARD = re.compile(
+    r"(?:size|stride|rank|dtype|dispatchkeyset|requiresgrad)mismatch|\.(?:size|stride|storageoffset)\(\)|\.shape\["
+)
+_VALUE_GUARD = re.compile(r"==|!=|<=|>=|check(?:obj|type)id|globalstatechanged|isnone|isnotnone|keyerroron|dictcontains|hasattr")
+_FAKE_CALL = Phrases("TorchRuntimeError", "Failed running call_", "failed to run FX node", "making fake tensor call")
+
+
+def classify(message: str) -> Cause:
+    """Name the cause of a Dynamo or Inductor error, graph break or recompile, or ``Cause.UNKNOWN`` when unsure."""
+    if len(message) > _LONGEST_MESSAGE:
+        message = message[: _LONGEST_MESSAGE // 2] + message[-_LONGEST_MESSAGE // 2 :]
+    text = _ADVICE.sub("", _USER_STACK.split(squeeze(message), maxsplit=1)[0])
+    if _RECOMPILE.found_in(text):
+        return classify_guard(text)
+    for cause, phrases in wording.RULES:
+        if phrases.found_in(text):
+            return cause
+    if wording.FOREIGN_CALL.found_in(text) or _calls_an_extension(message):
+        return Cause.FOREIGN_FUNCTION
+    if wording.BACKEND_FAILURE.found_in(text):
+        return Cause.BACKEND_CRASH
+    if wording.USER_BUG.found_in(text):
+        return Cause.NOT_A_COMPILE_BUG
+    if wording.GRAPH_BREAK.found_in(text) and wording.PYTHON_CONSTRUCT.found_in(text) and not _FAKE_CALL.found_in(text):
+        return Cause.UNTRACEABLE_PYTHON
+    return Cause.UNKNOWN
+
+
+def classify_guard(failed_guard: str) -> Cause:
+    """Tell a recompile for a tensor's layout from one for a Python value."""
+    text = squeeze(failed_guard)
+    tensor, value = _TENSOR_GUARD.search(text), _VALUE_GUARD.search(text)
+    if tensor:
+        return Cause.RECOMPILE_SHAPE
+    return Cause.RECOMPILE_PYTHON_VALUE if value else Cause.UNKNOWN
+
+
+def _calls_an_extension(message: str) -> bool:
+    """Dynamo words a call into Python's own C modules and a call into an extension alike."""
+    callee = _NATIVE_CALLEE.search(message)
+    if callee is None:
+        return False
+    module = callee["module"] or callee["context"]
+    own = {"None", "torch", "unknown", *sys.stdlib_module_names}
+    return module not in own and f"_{module}" not in own
