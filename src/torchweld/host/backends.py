@@ -1,0 +1,101 @@
+"""The user's backend, with the meaning that ``torch.compile`` gives its arguments."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+# torch.compile takes these out of ``options`` before a backend sees them.
+_NOT_FOR_BACKENDS = ("guard_filter_fn", "use_aoti")
+
+
+class Backend:
+    """Compiles captured graphs. Every setting that it needs lasts for one compile."""
+
+    def __init__(
+        self,
+        backend: str | Callable[..., Any] = "inductor",
+        mode: str | None = None,
+        options: Mapping[str, Any] | None = None,
+        dynamic: bool | None = None,
+    ) -> None:
+        if mode is not None and options is not None:
+            raise RuntimeError("Either mode or options can be specified, but both can't be specified at the same time.")
+        self.target, self.mode, self.dynamic = backend, mode, dynamic
+        self.options = {name: value for name, value in (options or {}).items() if name not in _NOT_FOR_BACKENDS}
+        self.is_inductor = isinstance(backend, str) and backend == "inductor"
+        self.eager_random = bool(self.options.get("fallback_random", self.options.get("fallback-random", True)))
+        self._compiler: Any
+        if self.is_inductor:
+            self._compiler = torch._TorchCompileInductorWrapper(mode, self.options, dynamic)
+        else:
+            self._compiler = torch._TorchCompileWrapper(backend, mode, self.options, dynamic)
+            if set(self.options) == {"fallback_random"} and not _takes_options(self._compiler.compiler_fn):
+                del self._compiler.kwargs["options"]
+        self.name: str = self._compiler.compiler_name
+
+    def __call__(self, graph: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        return self.compile(graph, example_inputs, {})
+
+    def compile(
+        self, graph: GraphModule, example_inputs: Sequence[Any], settings: Mapping[str, Any]
+    ) -> Callable[..., Any]:
+        """Compile under ``settings``, whose names are like ``inductor.pattern_matcher`` or ``functorch.cse``."""
+        settings = {"inductor.fallback_random": self.eager_random, **settings}
+        compiler = self._compiler
+        if self.is_inductor:
+            # Passed as options, they also hold for a backward that is compiled later.
+            compiler = torch._TorchCompileInductorWrapper(self.mode, self.options, self.dynamic)
+            compiler.config.update(settings_of("inductor", settings))
+        with configured(settings):
+            compiled = compiler(graph, list(example_inputs))
+        if not callable(compiled):
+            raise TypeError(f"the backend returned {type(compiled).__name__}, which is not callable")
+        return compiled
+
+    def __repr__(self) -> str:
+        return f"Backend({self.name!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Backend, (self.target, self.mode, self.options or None, self.dynamic)
+
+
+def _takes_options(compiler: Callable[..., Any]) -> bool:
+    try:
+        parameters = inspect.signature(compiler).parameters.values()
+    except (TypeError, ValueError):
+        return True
+    return any(parameter.name == "options" or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+
+
+def _config(owner: str) -> Any:
+    from torch._functorch import config as functorch
+    from torch._inductor import config as inductor
+
+    return {"inductor": inductor, "functorch": functorch}[owner]
+
+
+def has_setting(name: str) -> bool:
+    owner, _, path = name.partition(".")
+    return owner in ("inductor", "functorch") and path in _config(owner)._config
+
+
+def settings_of(owner: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of ``settings`` that belong to ``owner`` and exist in this release of torch."""
+    prefix = f"{owner}."
+    return {
+        name.removeprefix(prefix): value
+        for name, value in settings.items()
+        if name.startswith(prefix) and has_setting(name)
+    }
+
+
+@contextmanager
+def configured(settings: Mapping[str, Any]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for owner in ("inductor", "functorch"):
+            stack.enter_context(_config(owner).patch(settings_of(owner, settings)))
+        yield

@@ -1,0 +1,63 @@
+"""Running real tensors in the middle of a compile, or of the user's call, without disturbing either."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+_AUTOCAST_DEVICES = ("cpu", "cuda", "xpu")
+
+
+@contextmanager
+def isolated() -> Iterator[None]:
+    """Keeps grad mode and autocast as they are; hides the trace, outer modes, outer hooks and autocast's cache."""
+    from torch._C._dynamo.eval_frame import set_eval_frame
+    from torch._guards import tracing
+
+    with ExitStack() as stack:
+        stack.callback(set_eval_frame, set_eval_frame(None))
+        stack.enter_context(tracing(None))
+        stack.enter_context(_disable_current_modes())
+        stack.enter_context(modes_kept())
+        torch.set_autocast_cache_enabled(False)
+        # A graph that leaves its outermost autocast block would otherwise empty the cache.
+        torch.autocast_increment_nesting()
+        stack.callback(torch.autocast_decrement_nesting)
+        if _saved_tensor_hooks_active():
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved))
+        yield
+
+
+@contextmanager
+def modes_kept() -> Iterator[None]:
+    """A graph may switch grad mode or autocast, and one that fails half-way never switches them back."""
+    grad, cache = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
+    autocast = [(kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in _AUTOCAST_DEVICES]
+    try:
+        yield
+    finally:
+        torch._C._set_grad_enabled(grad)
+        torch.set_autocast_cache_enabled(cache)
+        for kind, enabled, dtype in autocast:
+            torch.set_autocast_enabled(kind, enabled)
+            torch.set_autocast_dtype(kind, dtype)
+
+
+@contextmanager
+def without_autocast() -> Iterator[None]:
+    with torch._C._DisableAutocast():
+        yield
+
+
+def _saved_tensor_hooks_active() -> bool:
+    # Pushing hooks of our own regardless would make torch.func.grad refuse to run.
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("probing for saved-tensor hooks"):
+            return False
+    except RuntimeError:
+        return True
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base

@@ -1,0 +1,73 @@
+"""A dispatch mode that may change each operator call, and what its schema says about the call."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+@dataclass
+class OperatorCall:
+    operator: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        """Like ``aten::add_``."""
+        return str(self.operator._schema.name)
+
+    @property
+    def overload(self) -> str:
+        return str(self.operator._schema.overload_name)
+
+    @property
+    def is_random(self) -> bool:
+        return torch.Tag.nondeterministic_seeded in self.operator.tags
+
+    @property
+    def is_view(self) -> bool:
+        aliases = [argument.alias_info for argument in self.operator._schema.arguments if argument.alias_info]
+        return torch.Tag.inplace_view in self.operator.tags or any(not alias.is_write for alias in aliases)
+
+    def arguments(self) -> dict[str, Any]:
+        names = (argument.name for argument in self.operator._schema.arguments)
+        return {**dict(zip(names, self.args, strict=False)), **self.kwargs}
+
+    def written(self) -> list[torch.Tensor]:
+        given = self.arguments()
+        values = [
+            given.get(argument.name)
+            for argument in self.operator._schema.arguments
+            if (argument.alias_info and argument.alias_info.is_write) or argument.name.startswith("running_")
+        ]
+        flat = [part for value in values for part in (value if isinstance(value, (list, tuple)) else (value,))]
+        return [value for value in flat if isinstance(value, torch.Tensor)]
+
+    def run(self) -> Any:
+        return self.operator(*self.args, **self.kwargs)
+
+
+class OperatorRewrite(TorchDispatchMode):
+    """Hands each operator call to ``rewrite``, below autograd and autocast, in backward too."""
+
+    supports_higher_order_operators = True
+
+    def rewrite(self, call: OperatorCall) -> Any:
+        raise NotImplementedError
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "_schema", None) is not None:
+            return self.rewrite(OperatorCall(func, tuple(args), dict(kwargs or {})))
+        if func.name() in ("cond", "while_loop"):
+            args = [self._within(value) if isinstance(value, torch.fx.GraphModule) else value for value in args]
+        return func(*args, **(kwargs or {}))
+
+    def _within(self, body: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*inputs: Any) -> Any:
+            with self:
+                return body(*inputs)
+
+        return run

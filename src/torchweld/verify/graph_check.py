@@ -1,0 +1,218 @@
+"""The graph check: a captured graph, run plainly and compiled on the same inputs."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from torchweld.host.isolation import isolated
+from torchweld.observe.streams import RandomState
+from torchweld.verify.evidence import ZeroFactors, is_all_zeros, weakness
+from torchweld.verify.graph_run import GraphRunner, Outcome
+from torchweld.verify.numerics import form_difference, relative_difference, tensor_difference
+from torchweld.verify.precision import Float64, NarrowCalls, OtherRounding
+
+_OTHER_ROUNDINGS = 4
+_NAMES_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Verdict:
+    failure: str | None = None
+    conclusive: bool = True
+    """False when the inputs prove little, so that a later call should be checked too."""
+    checked: tuple[str, ...] = ()
+    unchecked: tuple[str, ...] = ()
+    unstable: bool = False
+    """Eager disagrees with itself, so some values could not be compared."""
+    tolerance: float = 0.0
+    """The largest relative difference in an output that was shown to be rounding, for ``tensor_difference``."""
+    error: Exception | None = field(default=None, compare=False, repr=False)
+    """What the compiled code raised, if that is the failure."""
+
+
+def check_graph(
+    graph: GraphModule, compiled: Callable[..., Any], inputs: Sequence[Any], *, eager_random: bool = True
+) -> Verdict:
+    """Compare ``compiled`` with ``graph`` on ``inputs`` and leave no trace. What ``graph`` raises is raised."""
+    return GraphCheck(graph, inputs, eager_random=eager_random).verdict(compiled)
+
+
+class GraphCheck:
+    """Judges any number of compiled forms of one graph. Eager's side is computed once, and only as far as needed."""
+
+    def __init__(self, graph: GraphModule, inputs: Sequence[Any], *, eager_random: bool = True) -> None:
+        self._graph, self._eager_random = graph.forward, eager_random
+        held = [*graph.named_parameters(), *graph.named_buffers()]
+        self._holds_weights = any(tensor.requires_grad for _, tensor in held)
+        self._runner = GraphRunner(inputs, _input_names(graph, len(inputs)), held)
+        with isolated():
+            zeros = ZeroFactors() if any(map(is_all_zeros, inputs)) else None
+            self._want = self._runner.first_run(self._graph, zeros or nullcontext())
+            self._weakness = weakness(inputs, list(self._want.outputs.values()), bool(zeros and zeros.seen))
+        self._rounded_otherwise: list[dict[str, torch.Tensor]] = []
+
+    @property
+    def has_backward(self) -> bool:
+        return self._want.ran_backward
+
+    def verdict(self, compiled: Callable[..., Any]) -> Verdict:
+        try:
+            got = self._runner.run(compiled)
+        except Exception as error:
+            return Verdict(f"the compiled graph raises {describe(error)}", error=error)
+        if got.backward_error is not None and self._want.backward_error is None:
+            return Verdict(f"the compiled backward raises {describe(got.backward_error)}", error=got.backward_error)
+        with isolated():
+            return self._compare(got)
+
+    def _compare(self, got: Outcome) -> Verdict:
+        if failure := next(self._structural_differences(got), None):
+            return Verdict(failure)
+        pairs = self._pairs(got)
+        for name, (mine, eagers) in pairs.items():
+            if why := form_difference(mine, eagers):
+                return Verdict(f"{name} {why}")
+        suspects = [name for name, pair in pairs.items() if tensor_difference(*pair)]
+        drawn = [name for name in suspects if name in self._drawn]
+        suspects = [name for name in suspects if name not in drawn]
+        rounded = [name for name in suspects if not self._difference(name, *pairs[name])]
+        suspects = [name for name in suspects if name not in rounded]
+        unstable = [name for name in suspects if name in self._unstable]
+        for name in suspects:
+            if name not in unstable and (why := self._difference(name, *pairs[name], thorough=True)):
+                return Verdict(f"{name} {why}")
+        explained = [name for name in (*rounded, *suspects) if name not in (*unstable, *self._want.gradients)]
+        return Verdict(
+            conclusive=self._weakness is None,
+            checked=tuple(self._checked()),
+            unchecked=tuple(self._unchecked(drawn, unstable)),
+            unstable=bool(unstable),
+            tolerance=max((relative_difference(*pairs[name]) for name in explained), default=0.0),
+        )
+
+    def _structural_differences(self, got: Outcome) -> Iterator[str]:
+        want = self._want
+        if len(got.kinds) != len(want.kinds):
+            yield f"there are {len(got.kinds)} outputs, eager has {len(want.kinds)}"
+        for name, kind in want.kinds.items():
+            if got.kinds[name] != kind:
+                yield f"{name} is {got.kinds[name]}, eager's is {kind}"
+        for name, other in sorted(got.shared - want.shared):
+            yield f"{name} shares memory with {other}, and in eager it does not"
+        for name, other in sorted(want.shared - got.shared):
+            yield f"{name} does not share memory with {other}, and in eager it does"
+        for name in got.overwritten:
+            yield f"{name} is overwritten, and in eager it is not"
+        comparable = self._eager_random and got.ran_backward == want.ran_backward
+        if comparable and got.random and want.random and got.random.differs_from(want.random):
+            yield "torch's random stream ends up elsewhere than in eager"
+
+    def _pairs(self, got: Outcome) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+        mine, eagers = got.values, self._want.values
+        if self._want.backward_error is not None:
+            return {name: (mine[name], eagers[name]) for name in eagers if name in mine and "after" not in name}
+        # A gradient that is missing on one side is a gradient of zeros.
+        for name in got.gradients.keys() ^ self._want.gradients.keys():
+            zeros = torch.zeros_like(mine[name] if name in mine else eagers[name])
+            mine.setdefault(name, zeros)
+            eagers.setdefault(name, zeros)
+        return {name: (mine[name], eagers[name]) for name in eagers if name in mine}
+
+    def _difference(self, name: str, got: torch.Tensor, want: torch.Tensor, thorough: bool = False) -> str | None:
+        reference = self._reference.get(name)
+        why = tensor_difference(got, want, reference=reference)
+        for count in range(1, _OTHER_ROUNDINGS + 1 if thorough else 0):
+            if why is None:
+                break
+            if len(self._rounded_otherwise) < count:
+                self._rounded_otherwise.append(self._values_under(OtherRounding(seed=count)))
+            others = [values[name] for values in self._rounded_otherwise[:count] if name in values]
+            why = tensor_difference(got, want, reference=reference, others=others)
+        return why
+
+    def _values_under(self, mode: Any) -> dict[str, torch.Tensor]:
+        try:
+            return self._runner.run(self._graph, mode).values
+        except Exception:
+            # Not every kernel and device has float64, and a disturbed value may fail a check in the graph.
+            return {}
+
+    @cached_property
+    def _reference(self) -> dict[str, torch.Tensor]:
+        narrow = NarrowCalls()
+        self._values_under(narrow)
+        return self._values_under(Float64(narrow))
+
+    @cached_property
+    def _unstable(self) -> set[str]:
+        return self._changed(self._values_under(None))
+
+    @cached_property
+    def _drawn(self) -> set[str]:
+        """The values that depend on random draws which the compiled graph makes in its own way."""
+        if self._eager_random or not self._runner.drew_random:
+            return set()
+        state, changed = RandomState(("torch",)), set()
+        try:
+            for seed in range(_OTHER_ROUNDINGS):
+                torch.default_generator.manual_seed(seed)
+                if torch.cuda.is_initialized():
+                    torch.cuda.manual_seed_all(seed)
+                changed |= self._changed(self._values_under(None))
+        finally:
+            state.restore()
+        return changed
+
+    def _changed(self, again: dict[str, torch.Tensor]) -> set[str]:
+        values = self._want.values
+        return {name for name in values if name in again and tensor_difference(again[name], values[name])}
+
+    def _checked(self) -> Iterator[str]:
+        yield from ("outputs", "dtypes and tensor types", "aliasing", "mutated inputs")
+        if self._want.ran_backward:
+            yield "gradients"
+        if self._eager_random:
+            yield "torch's random stream"
+
+    def _unchecked(self, drawn: list[str], unstable: list[str]) -> Iterator[str]:
+        if self._weakness:
+            yield f"values, because {self._weakness}"
+        if drawn:
+            yield f"{_listed(drawn)}, because fallback_random=False draws other random numbers than eager"
+        if unstable:
+            yield f"{_listed(unstable)}, because eager disagrees with itself from run to run"
+        if self._want.backward_error is not None:
+            yield f"gradients, because eager's own backward raises {describe(self._want.backward_error)}"
+        elif self._holds_weights and torch.is_grad_enabled():
+            yield "gradients of the parameters that the graph holds as constants"
+
+
+def describe(error: BaseException) -> str:
+    """The type and first line of an exception, looking through the wrappers that torch adds."""
+    while isinstance(inner := getattr(error, "inner_exception", None), BaseException):
+        error = inner
+    line = next((line.strip() for line in str(error).splitlines() if line.strip()), "")
+    return f"{type(error).__name__}: {line[:200]}" if line else type(error).__name__
+
+
+def _listed(names: list[str]) -> str:
+    names = [name for name in names if not name.endswith(" after backward")] or names
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(names[:_NAMES_SHOWN]) + more
+
+
+def _input_names(graph: GraphModule, count: int) -> list[str]:
+    """Dynamo's ``L_self_modules_head_parameters_weight_`` reads as ``self.head.weight``."""
+    targets = [str(node.target) for node in graph.graph.nodes if node.op == "placeholder"]
+    names: list[str] = []
+    for position in range(count):
+        target = targets[position] if len(targets) == count else f"input {position}"
+        name = re.sub(r"_(modules|parameters|buffers)_", ".", re.sub(r"^[LG]_", "", target, flags=re.I)).strip("_")
+        names.append(f"{name} (input {position})" if name in names else name)
+    return names

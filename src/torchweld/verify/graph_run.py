@@ -1,0 +1,257 @@
+"""Running a graph on the user's own tensors, noting all that it does, and undoing it."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from torchweld.host.isolation import isolated, view_base, without_autocast
+from torchweld.host.tensors import flatten, plain_tensors, set_version, storage_key, version
+from torchweld.observe.journal import SavedTensor, WriteJournal
+from torchweld.observe.streams import RandomState
+
+_PRECAUTION_BYTES = 1 << 26
+
+
+@dataclass
+class Outcome:
+    """What one run of a graph computed and changed. Every key is the name that a message uses."""
+
+    outputs: dict[str, torch.Tensor] = field(default_factory=dict)
+    kinds: dict[str, str] = field(default_factory=dict)
+    """The type of each output, and whether it requires grad."""
+    shared: set[tuple[str, str]] = field(default_factory=set)
+    inputs: dict[str, torch.Tensor] = field(default_factory=dict)
+    overwritten: list[str] = field(default_factory=list)
+    """Inputs that this run wrote to and the plain run did not."""
+    gradients: dict[str, torch.Tensor] = field(default_factory=dict)
+    ran_backward: bool = False
+    backward_error: Exception | None = None
+    random: RandomState | None = None
+
+    @property
+    def values(self) -> dict[str, torch.Tensor]:
+        return {**self.outputs, **self.inputs, **self.gradients}
+
+
+class _NotALeaf(torch.autograd.Function):
+    """The same memory as an intermediate result, which a graph may write to."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: torch.Tensor) -> torch.Tensor:
+        return leaf.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+        return gradient
+
+
+def stand_ins(inputs: Sequence[Any]) -> tuple[list[Any], dict[int, torch.Tensor]]:
+    """Tensors on the same memory with no hooks and no history, and by position the leaves for their gradients."""
+    leaves: dict[int, torch.Tensor] = {}
+    made: dict[int, torch.Tensor] = {}
+    distinct = {id(value): value for value in inputs if isinstance(value, torch.Tensor)}
+    sharers = Counter(map(storage_key, distinct.values()))
+
+    def stand_in(tensor: torch.Tensor, position: int) -> torch.Tensor:
+        if id(tensor) in made:
+            return made[id(tensor)]
+        base = view_base(tensor)
+        if base is not None and sharers[storage_key(tensor)] > 1 and _is_plain_view(tensor, base):
+            # Compiled code finds overlapping arguments through the base that they have in common.
+            twin = stand_in(base, position).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        else:
+            twin = tensor.detach()
+            if type(twin) is torch.Tensor and type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+                with plain_tensors():
+                    twin = twin.as_subclass(type(tensor))
+            if type(twin) is not torch.Tensor:
+                vars(twin).update({**vars(tensor), **vars(twin)})
+            if tensor.requires_grad:
+                leaves[position] = twin.requires_grad_()
+                twin = twin if tensor.is_leaf else _NotALeaf.apply(twin)
+        made[id(tensor)] = twin
+        return twin
+
+    return [stand_in(v, i) if isinstance(v, torch.Tensor) else v for i, v in enumerate(inputs)], leaves
+
+
+def _is_plain_view(tensor: torch.Tensor, base: torch.Tensor) -> bool:
+    alike = tensor.dtype == base.dtype and tensor.requires_grad == base.requires_grad
+    return alike and type(tensor) is torch.Tensor and not tensor.is_conj() and not tensor.is_neg()
+
+
+class _Precaution:
+    """Miscompiled code may write where eager does not, so small inputs that are not weights are saved regardless."""
+
+    def __init__(self, tensors: dict[str, torch.Tensor]) -> None:
+        self._tensors = tensors
+        self._versions = {name: version(tensor) for name, tensor in tensors.items()}
+        self._copies: dict[str, torch.Tensor] = {}
+        budget = _PRECAUTION_BYTES
+        for name, tensor in tensors.items():
+            if type(tensor) is torch.Tensor and _is_dense(tensor) and not tensor.is_meta and tensor.nbytes < budget:
+                self._copies[name] = _snapshot(tensor)
+                budget -= tensor.nbytes
+
+    def undo_writes(self) -> list[str]:
+        """Writes only to what has changed, because an input may lie in read-only memory."""
+        written = []
+        for name, tensor in self._tensors.items():
+            copy = self._copies.get(name)
+            if copy is not None and not bool(((tensor == copy) | (copy != copy)).all()):
+                with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+                    tensor.detach().copy_(copy)
+                written.append(name)
+            elif copy is None and version(tensor) != self._versions[name]:
+                written.append(name)
+            set_version(tensor, self._versions[name])
+        return written
+
+
+class GraphRunner:
+    """Runs callables with a graph's signature on one set of inputs, each from the same state."""
+
+    def __init__(self, inputs: Sequence[Any], names: Sequence[str], held: Iterable[tuple[str, torch.Tensor]]) -> None:
+        self._inputs, self._names = list(inputs), list(names)
+        self._held = dict(held)
+        given = {name: value for name, value in zip(names, inputs, strict=True) if isinstance(value, torch.Tensor)}
+        self._tensors = {**given, **self._held}
+        self._saved: dict[str, SavedTensor] = {}
+        self.written: list[str] = []
+        self.drew_random = False
+
+    def first_run(self, graph: Callable[..., Any], forward_watch: AbstractContextManager[Any]) -> Outcome:
+        """The plain run, which also finds out what has to be restored after every later one."""
+        with isolated():
+            journal = WriteJournal(self._tensors.values())
+
+            def forward(*inputs: Any) -> Any:
+                with forward_watch:
+                    return graph(*inputs)
+
+            try:
+                return self._run(forward, journal, journal.wrote_to)
+            finally:
+                self.written = [name for name, tensor in self._tensors.items() if journal.wrote_to(tensor)]
+                self.drew_random = journal.drew_random
+                journal.restore()
+                self._saved = {name: SavedTensor(self._tensors[name]) for name in self.written}
+
+    def run(self, function: Callable[..., Any], mode: AbstractContextManager[Any] | None = None) -> Outcome:
+        with isolated():
+            constants = {name: tensor for name, tensor in self._tensors.items() if name not in self._saved}
+            precaution = _Precaution(constants)
+            try:
+                outcome = self._run(function, mode, lambda _: False)
+            finally:
+                overwritten = precaution.undo_writes()
+                for saved in self._saved.values():
+                    saved.restore()
+            outcome.overwritten = overwritten
+            return outcome
+
+    def _run(
+        self, function: Callable[..., Any], mode: AbstractContextManager[Any] | None, wrote_to: Callable[[Any], bool]
+    ) -> Outcome:
+        outcome = Outcome()
+        with ExitStack() as stack:
+            stack.callback(RandomState(("torch",)).restore)
+            for generator in (value for value in self._inputs if isinstance(value, torch.Generator)):
+                stack.callback(generator.set_state, generator.get_state())
+            inputs, leaves = stand_ins(self._inputs)
+            arguments = {name: v for name, v in zip(self._names, inputs, strict=True) if isinstance(v, torch.Tensor)}
+            histories = {name: tensor.grad_fn for name, tensor in arguments.items()}
+            with _entered(mode):
+                returned = function(*inputs)
+            outputs = {f"output {index}": value for index, value in enumerate(flatten(returned)[0])}
+            tensors = {name: value for name, value in outputs.items() if isinstance(value, torch.Tensor)}
+            outcome.kinds = {name: _kind(value) for name, value in outputs.items()}
+            outcome.shared = _shared_memory(tensors, arguments)
+            watched = {**arguments, **self._held}
+            changing = [name for name in watched if name in self._saved or wrote_to(self._tensors[name])]
+            constant = {storage_key(watched[name]) for name in watched if name not in changing}
+            for name, value in outputs.items():
+                if isinstance(value, torch.Tensor):
+                    outcome.outputs[name] = value.detach() if storage_key(value) in constant else _snapshot(value)
+                elif isinstance(value, (bool, int, float)):
+                    outcome.outputs[name] = torch.tensor(value, device="cpu")
+            roots = [*tensors.values(), *(v for name, v in arguments.items() if v.grad_fn is not histories[name])]
+            if leaves and any(root.requires_grad for root in roots):
+                self._backward(roots, leaves, mode, outcome)
+                for name, value in tensors.items():
+                    if storage_key(value) not in constant:
+                        outcome.outputs[f"{name} after backward"] = _snapshot(value)
+            for name, tensor in watched.items():
+                if name in self._saved or wrote_to(self._tensors[name]):
+                    outcome.inputs[f"{name} after the call"] = _snapshot(tensor)
+            outcome.random = RandomState(("torch",))
+        return outcome
+
+    def _backward(
+        self,
+        roots: list[torch.Tensor],
+        leaves: dict[int, torch.Tensor],
+        mode: AbstractContextManager[Any] | None,
+        outcome: Outcome,
+    ) -> None:
+        seeded = [(root, _cotangent(root, seed)) for seed, root in enumerate(roots) if root.requires_grad]
+        try:
+            with without_autocast(), _entered(mode):
+                gradients = torch.autograd.grad(
+                    [root for root, _ in seeded], list(leaves.values()), [seed for _, seed in seeded], allow_unused=True
+                )
+        except Exception as error:
+            outcome.backward_error = error
+            return
+        outcome.ran_backward = True
+        for position, gradient in zip(leaves, gradients, strict=True):
+            if gradient is not None:
+                outcome.gradients[f"the gradient of {self._names[position]}"] = gradient.detach()
+
+
+def _entered(mode: AbstractContextManager[Any] | None) -> AbstractContextManager[Any]:
+    return ExitStack() if mode is None else mode
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
+
+
+def _snapshot(tensor: torch.Tensor) -> torch.Tensor:
+    with plain_tensors():
+        return tensor.detach().clone()
+
+
+def _kind(value: Any) -> str:
+    if not isinstance(value, torch.Tensor):
+        return f"of type {type(value).__name__}"
+    name = "Tensor" if type(value) is torch.nn.Parameter else type(value).__name__
+    return f"a {name} that requires grad" if value.requires_grad else f"a {name}"
+
+
+def _cotangent(root: torch.Tensor, seed: int) -> torch.Tensor:
+    """Random, because ones cancel in the backward of a softmax or a normalization; the same in every dtype."""
+    if not _is_dense(root) or type(root.detach()) is not torch.Tensor:
+        return root.detach().clone()
+    noise = torch.randn(root.shape, generator=torch.Generator().manual_seed(seed), device="cpu", dtype=torch.float32)
+    return noise.bfloat16().to(root.device, root.dtype)
+
+
+def _shared_memory(outputs: dict[str, torch.Tensor], inputs: dict[str, torch.Tensor]) -> set[tuple[str, str]]:
+    spans: dict[int, list[tuple[str, int, int]]] = {}
+    pairs = set()
+    for name, tensor in (*inputs.items(), *outputs.items()):
+        if not _is_dense(tensor) or not tensor.numel():
+            continue
+        start = int(tensor.storage_offset()) * tensor.element_size()
+        reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        end = start + (reach + 1) * tensor.element_size()
+        neighbours = spans.setdefault(storage_key(tensor), [])
+        if name in outputs:
+            pairs |= {(name, other) for other, low, high in neighbours if low < end and start < high}
+        neighbours.append((name, start, end))
+    return pairs

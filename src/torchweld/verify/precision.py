@@ -1,0 +1,116 @@
+"""Two ways to learn how much of a difference rounding can explain: compute in float64, or round differently."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torchweld.host.operator_calls import OperatorCall, OperatorRewrite
+from torchweld.host.tensors import flatten, unflatten
+
+_WIDER = {
+    torch.float16: torch.float64,
+    torch.bfloat16: torch.float64,
+    torch.float32: torch.float64,
+    torch.complex64: torch.complex128,
+}
+
+
+def _map(change: Callable[[Any], Any], tree: Any) -> Any:
+    leaves, shape = flatten(tree)
+    return unflatten([change(leaf) for leaf in leaves], shape)
+
+
+def widened(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.to(_WIDER[value.dtype]) if value.dtype in _WIDER else value
+    return _WIDER.get(value, value) if isinstance(value, torch.dtype) else value
+
+
+def _depends_on_dtype(call: OperatorCall) -> bool:
+    """Foreign kernels take only the types that they know, and draws and bit casts change with the type."""
+    if call.is_random:
+        return call.arguments().get("dropout_p", 1.0 if "attention" not in call.name else 0.0) > 0
+    return not call.name.startswith(("aten::", "prims::")) or (call.name, call.overload) == ("aten::view", "dtype")
+
+
+class NarrowCalls(OperatorRewrite):
+    """Notes the types given to the operators that cannot be widened."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.dtypes: dict[str, deque[list[torch.dtype]]] = defaultdict(deque)
+
+    def rewrite(self, call: OperatorCall) -> Any:
+        if _depends_on_dtype(call):
+            leaves = flatten((call.args, call.kwargs))[0]
+            self.dtypes[call.name].append([leaf.dtype for leaf in leaves if isinstance(leaf, torch.Tensor)])
+        return call.run()
+
+
+class Float64(OperatorRewrite):
+    """Computes in float64. Each operand is widened as it is used, so no wide copy of the weights is kept."""
+
+    def __init__(self, narrow: NarrowCalls) -> None:
+        super().__init__()
+        self._dtypes = narrow.dtypes
+
+    def rewrite(self, call: OperatorCall) -> Any:
+        if _depends_on_dtype(call):
+            dtypes = iter(self._dtypes[call.name].popleft())
+            result = _run_on_copies(call, lambda leaf: leaf.to(next(dtypes)) if torch.is_tensor(leaf) else leaf)
+            return result if call.is_view or call.written() else _map(widened, result)
+        if call.is_view:
+            return _run_on_copies(call, lambda leaf: leaf if torch.is_tensor(leaf) else widened(leaf))
+        result = _run_on_copies(call, widened)
+        return result if call.written() else _map(widened, result)
+
+
+def _run_on_copies(call: OperatorCall, convert: Callable[[Any], Any]) -> Any:
+    """Run on converted operands, and carry each write back to the tensor that it was meant for."""
+    written = {id(tensor) for tensor in call.written()}
+    originals: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def converted(leaf: Any) -> Any:
+        copy = convert(leaf)
+        if id(leaf) in written and copy is not leaf:
+            originals[id(copy)] = (leaf, copy)
+        return copy
+
+    result = OperatorCall(call.operator, *_map(converted, (call.args, call.kwargs))).run()
+    for original, copy in originals.values():
+        original.copy_(copy)
+    return _map(lambda leaf: originals[id(leaf)][0] if id(leaf) in originals else leaf, result)
+
+
+class OtherRounding(OperatorRewrite):
+    """Moves each computed value by about one rounding error, as another order of operations would.
+
+    This shows what float64 cannot: a tie in ``topk`` or a value on the edge of ``floor`` that eager happens to
+    resolve as float64 does. It also works where float64 is not available.
+    """
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def rewrite(self, call: OperatorCall) -> Any:
+        result = call.run()
+        if call.is_view or call.written():
+            return result
+        for value in flatten(result)[0]:
+            if type(value) is torch.Tensor and value.layout is torch.strided and value.dtype in _WIDER:
+                self._disturb(value, uninitialized="empty" in call.name)
+        return result
+
+    def _disturb(self, value: torch.Tensor, uninitialized: bool) -> None:
+        if value.is_complex() or 0 in value.stride():
+            return
+        noise = torch.rand(value.shape, generator=self._generator, device="cpu").to(value.device) * 2 - 1
+        if uninitialized:
+            value.copy_(noise * 1e4)
+            return
+        # Whole numbers are counts, indices and masks, which every order of operations gets exactly.
+        moved = value + value * noise * torch.finfo(value.dtype).eps
+        value.copy_(torch.where(value == value.round(), value, moved))
