@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TextIO
 
+from torchweld.engine.rank import rank
+
 DELAY_SECONDS = 1.0
 
 
@@ -74,10 +76,7 @@ def _live_display(stream: TextIO, newest: Callable[[], str]) -> Any:
 
 
 def _someone_is_watching() -> bool:
-    if os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) != "0" or os.environ.get("TERM") == "dumb":
-        return False
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized() and distributed.get_rank() != 0:
+    if rank() != 0 or os.environ.get("TERM") == "dumb":
         return False
     try:
         return sys.stderr.isatty()

@@ -12,6 +12,12 @@ from pathlib import Path
 LOCK_SECONDS = 30.0
 
 
+def write(path: Path, content: bytes) -> None:
+    path = Path(os.path.realpath(path))
+    with locked(path):
+        replace(path, content)
+
+
 def replace(path: Path, content: bytes) -> None:
     """Hold ``locked(path)``: the draft has a fixed name, so the next writer clears away what a kill left."""
     if path.exists() and not os.access(path, os.W_OK):
@@ -33,6 +39,7 @@ def replace(path: Path, content: bytes) -> None:
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
     """The lock lies beside the file, where the ranks of other machines see it too, and goes on release."""
+    path.parent.mkdir(parents=True, exist_ok=True)
     lock = path.with_name(f".{path.name}.lock")
     descriptor = _system_lock(lock)
     if descriptor is None:

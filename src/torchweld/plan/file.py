@@ -51,7 +51,6 @@ class PlanFile:
         try:
             # Looking first keeps an up-to-date plan usable on a read-only disk.
             if self._updated(program, ours) is not None:
-                self.path.parent.mkdir(parents=True, exist_ok=True)
                 with disk.locked(self.path):
                     if (content := self._updated(program, ours)) is not None:
                         disk.replace(self.path, content)

@@ -1,0 +1,63 @@
+"""Making torch.compile mean torchweld from the moment that a script imports torch.
+
+Importing torch first would be simpler, but scripts set OMP_NUM_THREADS, TORCH_LOGS and the like before their own
+import, and torch reads those once.
+"""
+
+import random
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from torchweld.engine.summary import Summary
+
+
+class Adoption:
+    """An import hook that lasts until the process ends, as the script's threads and exit handlers do."""
+
+    def __init__(self, plan: Path | None = None) -> None:
+        self.summaries: Callable[[], list[Summary]] = list
+        self._plan = plan
+        self._importing = False
+        self._adopted = ExitStack()
+        if "torch" in sys.modules:
+            self._adopt()
+        else:
+            sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        # Our own modules import torch too, and must be complete before the engine is used.
+        if self._importing or not (name == "torch" or name.startswith("torchweld.")):
+            return None
+        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            self._follow(spec.loader)
+        return spec
+
+    def _follow(self, loader: Any) -> None:
+        def exec_module(module: ModuleType) -> None:
+            del loader.exec_module
+            self._importing = True
+            try:
+                loader.exec_module(module)
+                if "torch" in sys.modules and self in sys.meta_path:
+                    # A new list: another thread may be walking the old one.
+                    sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+                    self._adopt()
+            finally:
+                self._importing = False
+
+        loader.exec_module = exec_module
+
+    def _adopt(self) -> None:
+        # The script may have seeded this stream already, and some of the engine's imports draw from it.
+        state = random.getstate()
+        from torchweld.engine.api import adopt_torch_compile
+
+        random.setstate(state)
+        self.summaries = self._adopted.enter_context(adopt_torch_compile(self._plan))

@@ -1,0 +1,70 @@
+"""The arguments that the commands which run a program share."""
+
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+
+from torchweld.cli.script import run_script
+from torchweld.engine.rank import rank
+from torchweld.errors import PlanError
+from torchweld.report.document import Report, report_path
+
+USAGE_ERROR = 2
+
+Program = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="(SCRIPT | -m MODULE) [ARGS]...", help="The program, and then its own arguments.", show_default=False
+    ),
+]
+AsModule = Annotated[bool, typer.Option("-m", "--module", help="Run a module, as python -m does.")]
+PlanOption = Annotated[
+    Path | None, typer.Option("--plan", metavar="FILE", help="Replay the repairs in this file, and record new ones.")
+]
+ReportOption = Annotated[
+    list[Path] | None,
+    typer.Option("--report", metavar="FILE", help="Write the report as .json, .md or .html. May be repeated."),
+]
+
+
+def refuse(message: object) -> NoReturn:
+    typer.echo(f"torchweld: {message}", err=True)
+    raise typer.Exit(USAGE_ERROR)
+
+
+def run_program(program: list[str], as_module: bool) -> int:
+    target, *arguments = program
+    return run_script(None, target, arguments) if as_module else run_script(target, None, arguments)
+
+
+def checked_plan(plan: Path | None) -> Path | None:
+    """A bad plan is refused now, and not an hour into the job."""
+    if plan is None:
+        return None
+    from torchweld.plan.file import PlanFile
+
+    file = PlanFile(plan)
+    try:
+        file.entries("")
+    except PlanError as error:
+        refuse(error)
+    return file.path
+
+
+def checked_reports(reports: list[Path] | None) -> list[Path]:
+    try:
+        return [report_path(path) for path in reports or ()]
+    except ValueError as error:
+        refuse(error)
+
+
+def write_reports(report: Report, paths: list[Path]) -> None:
+    """Rank 0 writes ``report.json`` and rank 1 ``report.rank1.json``. A failure must not fail the job."""
+    for path in paths:
+        own = path.with_suffix(f".rank{rank()}{path.suffix}") if rank() else path
+        try:
+            report.write(own)
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", None) or error
+            typer.echo(f"torchweld: did not write the report {own}: {reason}", err=True)

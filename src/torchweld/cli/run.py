@@ -1,0 +1,57 @@
+"""torchweld run."""
+
+import atexit
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from torchweld.cli import options
+from torchweld.cli.adoption import Adoption
+from torchweld.engine.rank import rank
+from torchweld.report.document import Report
+
+
+def command(
+    program: options.Program,
+    as_module: options.AsModule = False,
+    plan: options.PlanOption = None,
+    report: options.ReportOption = None,
+    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Do not print the report.")] = False,
+) -> None:
+    """Run an unchanged program with torchweld in place of torch.compile.
+
+    Options go before the program. The exit code is the program's own.
+
+    \b
+    Examples:
+      torchweld run --plan torchweld.toml --report report.html train.py --epochs 3
+      torchrun --nproc-per-node 2 -m torchweld run -m package.train
+    """
+    paths = options.checked_reports(report)
+    adoption = Adoption(options.checked_plan(plan))
+    process = os.getpid()
+
+    # At exit, because the program's threads and its own exit handlers may still make calls.
+    @atexit.register
+    def finish() -> None:
+        if os.getpid() == process:
+            outcome = Report(adoption.summaries())
+            options.write_reports(outcome, paths)
+            if not quiet and rank() == 0 and (outcome.summaries or exit_code == 0):
+                _show(outcome)
+
+    exit_code = 1
+    exit_code = options.run_program(program, as_module)
+    raise typer.Exit(exit_code)
+
+
+def _show(report: Report) -> None:
+    from rich.console import Console
+
+    if sys.stderr is None or sys.stderr.closed:
+        return
+    console = Console(stderr=True, soft_wrap=True)
+    console.print("\ntorchweld report", style="bold")
+    console.print(report if console.is_terminal else str(report), markup=False, highlight=False, emoji=False)

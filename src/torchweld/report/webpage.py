@@ -1,0 +1,49 @@
+"""The report as HTML that needs no other file and runs no script."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from textwrap import dedent
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from markupsafe import Markup
+
+from torchweld.causes import page
+from torchweld.engine.summary import Summary
+from torchweld.report import wording
+from torchweld.report.tree import region_tree
+
+
+def webpage(summaries: Sequence[Summary], environment: str) -> str:
+    return _templates().get_template("page.html").render(summaries=summaries, environment=environment)
+
+
+def fragment(summaries: Sequence[Summary], environment: str) -> str:
+    """For a notebook: no head, and styles that reach nothing outside it."""
+    return _templates().get_template("report.html").render(summaries=summaries, environment=environment)
+
+
+def _prose(text: str) -> Markup:
+    parts = wording.visible(text).split("`")
+    if len(parts) % 2 == 0:
+        parts = ["`".join(parts)]
+    return Markup().join(Markup("<code>%s</code>") % part if index % 2 else part for index, part in enumerate(parts))
+
+
+def _titles(summary: Summary) -> list[tuple[str, int]]:
+    return Counter(page(finding.cause).title for finding in summary.findings).most_common()
+
+
+@cache
+def _templates() -> Environment:
+    templates = Environment(
+        loader=FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.globals.update(wording=wording, page=page, region_tree=region_tree, titles=_titles)
+    templates.filters.update(prose=_prose, visible=wording.visible, dedent=dedent, percent=wording.percent)
+    return templates
