@@ -1,0 +1,44 @@
+# Each target sets up .venv on first use. `make test VENV=path` uses an existing environment as it is.
+VENV ?= .venv
+PYTHON ?= python3
+JOBS ?= 2
+ARGS ?=
+
+BIN := $(abspath $(VENV))/bin
+RUN := PATH="$(BIN):$$PATH" PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}"
+
+.PHONY: help demo test lint bench environment
+
+help:
+	@echo "make demo    a real model in eager, under torch.compile and under torchweld"
+	@echo "make test    the tests; ARGS goes to pytest"
+	@echo "make lint    ruff, mypy and import-linter"
+	@echo "make bench   the side-by-side benchmark; ARGS goes to it"
+
+demo: environment
+	@$(RUN) python -m benchmarks.demo
+
+test: environment
+	@$(RUN) OMP_NUM_THREADS=1 python -m pytest -n $(JOBS) --dist loadfile $(ARGS)
+
+lint: environment
+	@$(RUN) ruff check .
+	@$(RUN) ruff format --check .
+	@$(RUN) mypy
+	@$(RUN) lint-imports
+
+bench: environment
+	@$(RUN) python -m benchmarks.side_by_side $(ARGS)
+
+ifeq ($(VENV),.venv)
+environment: .venv/installed
+else
+environment:
+	@test -x "$(BIN)/python" || { echo "VENV=$(VENV) has no bin/python" >&2; exit 2; }
+endif
+
+.venv/installed: pyproject.toml requirements-dev.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "The development pins need Python 3.11 or newer: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --quiet --requirement requirements-dev.txt --editable .
+	@touch $@
