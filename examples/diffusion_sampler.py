@@ -1,7 +1,8 @@
 """Sample from a small, randomly initialized diffusion model, with the scheduler inside the compiled step.
 
-python examples/diffusion_sampler.py
-torchweld run examples/diffusion_sampler.py
+Run it both ways:
+    python examples/diffusion_sampler.py
+    torchweld run examples/diffusion_sampler.py
 """
 
 import argparse

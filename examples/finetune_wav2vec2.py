@@ -1,5 +1,6 @@
 """Fine-tuning steps of a pretrained speech model, with time masking and the CTC loss. Downloads 380 MB.
 
+Run it both ways:
     python examples/finetune_wav2vec2.py
     torchweld run examples/finetune_wav2vec2.py
 
@@ -21,7 +22,7 @@ set_seed(0)
 tokenizer = Wav2Vec2CTCTokenizer.from_pretrained(options.model)
 model = Wav2Vec2ForCTC.from_pretrained(options.model, layerdrop=0.0).train()
 model.freeze_feature_encoder()
-# The checkpoint has no embedding for masked frames, and loading leaves its memory uninitialized.
+# The checkpoint has no embedding for masked frames.
 torch.nn.init.uniform_(model.wav2vec2.masked_spec_embed)
 optimizer = torch.optim.SGD([weight for weight in model.parameters() if weight.requires_grad], lr=1e-5)
 model = torch.compile(model, backend=options.backend)

@@ -1,7 +1,8 @@
 """Greedy generation with a small pretrained language model, compiled in place. Downloads 350 MB.
 
-python examples/generate_text.py
-torchweld run examples/generate_text.py --prompt "A graph break is"
+Run it both ways:
+    python examples/generate_text.py
+    torchweld run examples/generate_text.py --prompt "A graph break is"
 """
 
 import argparse

@@ -1,7 +1,8 @@
 """Encode documents with a small, randomly initialized Longformer.
 
-python examples/longformer.py           torch.compile cuts the model into many graphs
-torchweld run examples/longformer.py
+Run it both ways:
+    python examples/longformer.py           torch.compile cuts the model into many graphs
+    torchweld run examples/longformer.py
 """
 
 import argparse

@@ -21,14 +21,14 @@ def read_programs(text: str) -> Programs:
     document = _parse(text)
     if not document:
         return {}
-    version = _field(document, "format", int, "the top of the file")
+    version = _field(document, "format", int, "the plan")
     if version > FORMAT:
         raise PlanError(f"it has format {version} and this torchweld reads format {FORMAT}; upgrade torchweld")
     if version != FORMAT:
         raise PlanError(f"there is no format {version}; this torchweld reads format {FORMAT}")
-    _only(document, ("format", "program"), "the top of the file")
+    _only(document, ("format", "program"), "the plan")
     programs: Programs = {}
-    for number, program in enumerate(_tables(document, "program", "the top of the file"), 1):
+    for number, program in enumerate(_tables(document, "program", "the plan"), 1):
         name = _field(program, "name", str, f"program {number}")
         place = f"program {name!r}"
         if name in programs:
@@ -48,7 +48,8 @@ def _parse(text: str) -> dict[str, Any]:
         if conflict := re.search(r"^<<<<<<< ", text, re.MULTILINE):
             line = text.count("\n", 0, conflict.start()) + 1
             raise PlanError(f"line {line} starts an unresolved merge conflict") from None
-        raise PlanError(f"it is not valid TOML: {ascii(str(error))[1:-1][:300]}") from None
+        reason = "".join(char if char.isprintable() else "?" for char in str(error)[:300])
+        raise PlanError(f"it is not valid TOML: {reason}") from None
 
 
 def _entry(table: dict[str, Any], place: str) -> Entry:
@@ -56,7 +57,14 @@ def _entry(table: dict[str, Any], place: str) -> Entry:
     site = _site(_field(table, "site", dict, place), f"the site of {place}") if "site" in table else None
     given = _field(table, "parameters", dict, place) if "parameters" in table else {}
     parameters = {name: _parameter(value, f"parameter {name!r} of {place}") for name, value in given.items()}
-    return Entry.of(_field(table, "repair", str, place), _field(table, "cause", str, place), site, **parameters)
+    return Entry.of(_name(table, "repair", place), _name(table, "cause", place), site, **parameters)
+
+
+def _name(table: dict[str, Any], key: str, place: str) -> str:
+    name: str = _field(table, key, str, place)
+    if not re.fullmatch(r"[a-z][a-z0-9_-]*", name):
+        raise PlanError(f"{key!r} in {place} must be a name in lower-case ASCII, not {name!a:.60}")
+    return name
 
 
 def _site(table: dict[str, Any], place: str) -> Site:

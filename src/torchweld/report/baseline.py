@@ -91,7 +91,7 @@ def limits_of(summaries: Sequence[Summary]) -> dict[str, Limits]:
         findings: Counter[Accepted] = Counter()
         for summary in alike:
             findings |= Counter(map(Accepted.of, summary.findings))
-        share = min(summary.compiled_share or 0.0 for summary in alike)
+        share = min((summary.compiled_share or 0.0) if summary.graphs_per_call else 0.0 for summary in alike)
         limits[name] = Limits(
             max(summary.graphs_per_call or 0 for summary in alike),
             round(max(share - SHARE_SLACK, 0.0), 2),

@@ -33,7 +33,7 @@ def _program(summary: Summary) -> Iterator[str]:
 def _finding(number: int, finding: Finding) -> Iterator[str]:
     yield f"### {number}. {page(finding.cause).title} (`{finding.cause}`): {wording.outcome(finding)}"
     times = f", {finding.count:,} times" if finding.count > 1 else ""
-    yield f"At {_code(wording.place(finding.file, finding.line, finding.function))}{times}:"
+    yield _code(wording.place(finding.file, finding.line, finding.function)) + times
     if finding.source:
         source = wording.visible(textwrap.dedent(finding.source)).strip("\n")
         fence = _ticks(source, 3)

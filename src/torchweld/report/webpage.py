@@ -1,5 +1,6 @@
 """The report as HTML that needs no other file and runs no script."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from functools import cache
@@ -25,9 +26,7 @@ def fragment(summaries: Sequence[Summary], environment: str) -> str:
 
 
 def _prose(text: str) -> Markup:
-    parts = wording.visible(text).split("`")
-    if len(parts) % 2 == 0:
-        parts = ["`".join(parts)]
+    parts = re.split(r"(?<!`)`([^`]+)`(?!`)", wording.visible(text))
     return Markup().join(Markup("<code>%s</code>") % part if index % 2 else part for index, part in enumerate(parts))
 
 
