@@ -1,9 +1,24 @@
-"""Dynamo's graphs: the private notes that a copy must keep, and the exceptions that steer Dynamo."""
+"""Dynamo's graphs: the private notes that a copy must keep, and the nodes that only switch torch's state."""
 
+import re
+from typing import Any
+
+import torch
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
+
+from torchweld.host.tensors import flatten
+
+set_grad_enabled = torch._C._set_grad_enabled
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 _GRAPH_NOTES = ("_param_name_to_source", "_source_to_user_stacks", "compile_subgraph_reason", "_backend_id")
 _HOOK_GRAPHS = ("saved_tensors_hooks_pack_0", "saved_tensors_hooks_unpack_0")
+_STATE = re.compile(
+    r"_enter_|_exit_|_?set_|_sdpa_kernel|_backend_from_string|.*autocast|_saved_tensors_hooks_|lazy_load"
+)
+_TRANSFORM_OPENS = re.compile(r"_(vmap|grad|jvp|func)_increment_nesting|_?enter_dual_level")
+_TRANSFORM_CLOSES = re.compile(r"_(vmap|grad|jvp|func)_decrement_nesting|_?exit_dual_level")
 
 
 def copy_graph(module: GraphModule) -> GraphModule:
@@ -11,13 +26,10 @@ def copy_graph(module: GraphModule) -> GraphModule:
     graph = Graph()
     twins: dict[Node, Node] = {}
     for node in module.graph.nodes:
-        twins[node] = graph.node_copy(node, twins.__getitem__)
+        twins[node] = copy_node(graph, node, twins)
         if hasattr(node, "_dynamo_source"):
             vars(twins[node])["_dynamo_source"] = node._dynamo_source
-    copy = GraphModule(module, graph)
-    for name, child in list(copy.named_children()):
-        if isinstance(child, GraphModule):
-            setattr(copy, name, copy_graph(child))
+    copy = module_of(module, graph)
     for name in (*_GRAPH_NOTES, *_HOOK_GRAPHS):
         if hasattr(module, name):
             setattr(copy, name, getattr(module, name))
@@ -25,8 +37,71 @@ def copy_graph(module: GraphModule) -> GraphModule:
     return copy
 
 
-def is_dynamo_signal(error: BaseException) -> bool:
-    """Backends raise these to make Dynamo trace again or skip the frame. They are not failures."""
-    from torch._dynamo.exc import RestartAnalysis, SkipFrame
+def copy_node(graph: Graph, node: Node, twins: dict[Node, Any]) -> Node:
+    """Keeps the node's name, which ``node_copy`` may number afresh."""
+    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), twins.__getitem__)
+    twin = graph.create_node(node.op, node.target, args, kwargs, node.name, node.type)
+    twin.meta = dict(node.meta)
+    return twin
 
-    return isinstance(error, (RestartAnalysis, SkipFrame))
+
+def module_of(owner: GraphModule, graph: Graph) -> GraphModule:
+    """A module for ``graph`` with ``owner``'s tensors and its own copies of the subgraphs."""
+    module = GraphModule(owner, graph)
+    for name, child in list(module.named_children()):
+        if isinstance(child, GraphModule):
+            setattr(module, name, copy_graph(child))
+    return module
+
+
+def operator_name(node: Node) -> str:
+    """Like ``softmax``, whether it is called as a method, a function or an overload."""
+    if isinstance(node.target, str):
+        return node.target
+    target = getattr(node.target, "overloadpacket", node.target)
+    return str(getattr(target, "__name__", type(target).__name__))
+
+
+def example_value(node: Node) -> Any:
+    return node.meta.get("example_value", node.meta.get("val"))
+
+
+def _shaped(value: Any) -> list[Any]:
+    return [leaf for leaf in flatten(value)[0] if isinstance(leaf, (torch.Tensor, *SYMBOLIC))]
+
+
+def is_symbolic(value: Any) -> bool:
+    return any(free_symbols(leaf) for leaf in _shaped(value))
+
+
+def is_data_dependent(value: Any) -> bool:
+    return any(free_unbacked_symbols(leaf) for leaf in _shaped(value))
+
+
+def hint(value: Any) -> Any:
+    """What a symbolic number is on this call, read without adding a guard. None if it depends on data."""
+    return value.node.hint if isinstance(value, SYMBOLIC) else value
+
+
+def switches_state(node: Node) -> bool:
+    """Grad mode, autocast and their like."""
+    module = getattr(node.target, "__module__", None) or ""
+    return (
+        node.op == "call_function"
+        and module.startswith("torch")
+        and not module.startswith("torchweld")
+        and not isinstance(node.target, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
+        and bool(_STATE.match(operator_name(node)))
+        and not transform_depth_change(node)
+        and all(map(switches_state, node.all_input_nodes))
+    )
+
+
+def transform_depth_change(node: Node) -> int:
+    """+1 where a ``torch.func`` transform begins, -1 where it ends. No tensor may leave one half-way."""
+    name = operator_name(node) if node.op == "call_function" else ""
+    return bool(_TRANSFORM_OPENS.fullmatch(name)) - bool(_TRANSFORM_CLOSES.fullmatch(name))
+
+
+def is_higher_order(node: Node) -> bool:
+    return isinstance(node.target, torch._ops.HigherOrderOperator)

@@ -44,6 +44,12 @@ def modes_kept() -> Iterator[None]:
             torch.set_autocast_dtype(kind, dtype)
 
 
+def active_autocast() -> tuple[tuple[str, torch.dtype], ...]:
+    return tuple(
+        (kind, torch.get_autocast_dtype(kind)) for kind in _AUTOCAST_DEVICES if torch.is_autocast_enabled(kind)
+    )
+
+
 @contextmanager
 def without_autocast() -> Iterator[None]:
     with torch._C._DisableAutocast():

@@ -1,9 +1,10 @@
 """The graph check: a captured graph, run plainly and compiled on the same inputs."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import cached_property
 from typing import Any
 
@@ -13,12 +14,23 @@ from torch.fx import GraphModule
 from torchweld.host.isolation import isolated
 from torchweld.observe.streams import RandomState
 from torchweld.verify.evidence import ZeroFactors, is_all_zeros, weakness
-from torchweld.verify.graph_run import GraphRunner, Outcome
+from torchweld.verify.graph_run import GRADIENT, GraphRunner, Outcome
 from torchweld.verify.numerics import form_difference, relative_difference, tensor_difference
 from torchweld.verify.precision import Float64, NarrowCalls, OtherRounding
 
 _OTHER_ROUNDINGS = 4
 _NAMES_SHOWN = 3
+
+
+class Aspect(Enum):
+    """What is wrong with a result."""
+
+    TYPES = auto()
+    EXTRA_ALIAS = auto()
+    LOST_ALIAS = auto()
+    RANDOM_STREAM = auto()
+    VALUES = auto()
+    GRADIENTS = auto()
 
 
 @dataclass(frozen=True)
@@ -32,6 +44,7 @@ class Verdict:
     """Eager disagrees with itself, so some values could not be compared."""
     tolerance: float = 0.0
     """The largest relative difference in an output that was shown to be rounding, for ``tensor_difference``."""
+    aspect: Aspect | None = None
     error: Exception | None = field(default=None, compare=False, repr=False)
     """What the compiled code raised, if that is the failure."""
 
@@ -57,11 +70,16 @@ class GraphCheck:
             self._weakness = weakness(inputs, list(self._want.outputs.values()), bool(zeros and zeros.seen))
         self._rounded_otherwise: list[dict[str, torch.Tensor]] = []
 
-    @property
-    def has_backward(self) -> bool:
-        return self._want.ran_backward
+    def constant_tensors(self) -> list[torch.Tensor]:
+        """The inputs and constants that the graph does not write to."""
+        return self._runner.constant_tensors()
 
-    def verdict(self, compiled: Callable[..., Any]) -> Verdict:
+    def rehearse(self, function: Callable[..., Any]) -> None:
+        """Call a function that does what the graph does, and undo it."""
+        self._runner.run(function)
+
+    def verdict(self, compiled: Callable[..., Any], aspects: Collection[Aspect] | None = None) -> Verdict:
+        """Given ``aspects``, other differences than these are overlooked."""
         try:
             got = self._runner.run(compiled)
         except Exception as error:
@@ -69,15 +87,20 @@ class GraphCheck:
         if got.backward_error is not None and self._want.backward_error is None:
             return Verdict(f"the compiled backward raises {describe(got.backward_error)}", error=got.backward_error)
         with isolated():
-            return self._compare(got)
+            return self._compare(got, set(Aspect) if aspects is None else aspects)
 
-    def _compare(self, got: Outcome) -> Verdict:
-        if failure := next(self._structural_differences(got), None):
-            return Verdict(failure)
+    def _aspect(self, name: str) -> Aspect:
+        return Aspect.GRADIENTS if name.startswith(GRADIENT) else Aspect.VALUES
+
+    def _compare(self, got: Outcome, aspects: Collection[Aspect]) -> Verdict:
+        if len(got.kinds) != len(self._want.kinds):
+            failure = f"there are {len(got.kinds)} outputs, eager has {len(self._want.kinds)}"
+            return Verdict(failure, aspect=Aspect.TYPES)
         pairs = self._pairs(got)
-        for name, (mine, eagers) in pairs.items():
-            if why := form_difference(mine, eagers):
-                return Verdict(f"{name} {why}")
+        for aspect, failure in self._structural_differences(got, pairs):
+            if aspect in aspects:
+                return Verdict(failure, aspect=aspect)
+        pairs = {name: pair for name, pair in pairs.items() if self._aspect(name) in aspects}
         suspects = [name for name, pair in pairs.items() if tensor_difference(*pair)]
         drawn = [name for name in suspects if name in self._drawn]
         suspects = [name for name in suspects if name not in drawn]
@@ -86,7 +109,7 @@ class GraphCheck:
         unstable = [name for name in suspects if name in self._unstable]
         for name in suspects:
             if name not in unstable and (why := self._difference(name, *pairs[name], thorough=True)):
-                return Verdict(f"{name} {why}")
+                return Verdict(f"{name} {why}", aspect=self._aspect(name))
         explained = [name for name in (*rounded, *suspects) if name not in (*unstable, *self._want.gradients)]
         return Verdict(
             conclusive=self._weakness is None,
@@ -96,22 +119,25 @@ class GraphCheck:
             tolerance=max((relative_difference(*pairs[name]) for name in explained), default=0.0),
         )
 
-    def _structural_differences(self, got: Outcome) -> Iterator[str]:
+    def _structural_differences(
+        self, got: Outcome, pairs: dict[str, tuple[torch.Tensor, torch.Tensor]]
+    ) -> Iterator[tuple[Aspect, str]]:
         want = self._want
-        if len(got.kinds) != len(want.kinds):
-            yield f"there are {len(got.kinds)} outputs, eager has {len(want.kinds)}"
         for name, kind in want.kinds.items():
             if got.kinds[name] != kind:
-                yield f"{name} is {got.kinds[name]}, eager's is {kind}"
-        for name, other in sorted(got.shared - want.shared):
-            yield f"{name} shares memory with {other}, and in eager it does not"
-        for name, other in sorted(want.shared - got.shared):
-            yield f"{name} does not share memory with {other}, and in eager it does"
+                yield Aspect.TYPES, f"{name} is {got.kinds[name]}, eager's is {kind}"
+        for name, pair in pairs.items():
+            if why := form_difference(*pair):
+                yield Aspect.TYPES, f"{name} {why}"
         for name in got.overwritten:
-            yield f"{name} is overwritten, and in eager it is not"
+            yield Aspect.VALUES, f"{name} is overwritten, and in eager it is not"
+        for name, other in sorted(got.shared - want.shared):
+            yield Aspect.EXTRA_ALIAS, f"{name} shares memory with {other}, and in eager it does not"
+        for name, other in sorted(want.shared - got.shared):
+            yield Aspect.LOST_ALIAS, f"{name} does not share memory with {other}, and in eager it does"
         comparable = self._eager_random and got.ran_backward == want.ran_backward
         if comparable and got.random and want.random and got.random.differs_from(want.random):
-            yield "torch's random stream ends up elsewhere than in eager"
+            yield Aspect.RANDOM_STREAM, "torch's random stream ends up elsewhere than in eager"
 
     def _pairs(self, got: Outcome) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
         mine, eagers = got.values, self._want.values

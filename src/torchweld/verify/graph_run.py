@@ -13,6 +13,7 @@ from torchweld.host.tensors import flatten, plain_tensors, set_version, storage_
 from torchweld.observe.journal import SavedTensor, WriteJournal
 from torchweld.observe.streams import RandomState
 
+GRADIENT = "the gradient of"
 _PRECAUTION_BYTES = 1 << 26
 
 
@@ -49,6 +50,11 @@ class _NotALeaf(torch.autograd.Function):
         return gradient
 
 
+def as_intermediate(leaf: torch.Tensor) -> torch.Tensor:
+    with torch.enable_grad():
+        return _NotALeaf.apply(leaf)
+
+
 def stand_ins(inputs: Sequence[Any]) -> tuple[list[Any], dict[int, torch.Tensor]]:
     """Tensors on the same memory with no hooks and no history, and by position the leaves for their gradients."""
     leaves: dict[int, torch.Tensor] = {}
@@ -72,7 +78,7 @@ def stand_ins(inputs: Sequence[Any]) -> tuple[list[Any], dict[int, torch.Tensor]
                 vars(twin).update({**vars(tensor), **vars(twin)})
             if tensor.requires_grad:
                 leaves[position] = twin.requires_grad_()
-                twin = twin if tensor.is_leaf else _NotALeaf.apply(twin)
+                twin = twin if tensor.is_leaf else as_intermediate(twin)
         made[id(tensor)] = twin
         return twin
 
@@ -123,6 +129,9 @@ class GraphRunner:
         self._saved: dict[str, SavedTensor] = {}
         self.written: list[str] = []
         self.drew_random = False
+
+    def constant_tensors(self) -> list[torch.Tensor]:
+        return [tensor for name, tensor in self._tensors.items() if name not in self.written]
 
     def first_run(self, graph: Callable[..., Any], forward_watch: AbstractContextManager[Any]) -> Outcome:
         """The plain run, which also finds out what has to be restored after every later one."""
@@ -210,7 +219,7 @@ class GraphRunner:
         outcome.ran_backward = True
         for position, gradient in zip(leaves, gradients, strict=True):
             if gradient is not None:
-                outcome.gradients[f"the gradient of {self._names[position]}"] = gradient.detach()
+                outcome.gradients[f"{GRADIENT} {self._names[position]}"] = gradient.detach()
 
 
 def _entered(mode: AbstractContextManager[Any] | None) -> AbstractContextManager[Any]:

@@ -1,0 +1,224 @@
+"""Compile, check, contain what fails, and compile again."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from torchweld.causes import Cause, Finding
+from torchweld.contain import wording
+from torchweld.contain.containment import Built, Containment
+from torchweld.contain.entries import entry_for, remembered
+from torchweld.contain.environment import Route
+from torchweld.contain.faults import Fault, announce, anybody_listens
+from torchweld.contain.search import Diagnosis, Search, one_switch
+from torchweld.contain.steps import put_in_order
+from torchweld.contain.subject import Subject
+from torchweld.contain.trials import Symptom, Trial, run_trial
+from torchweld.host.backends import Backend
+from torchweld.host.graphs import copy_graph, example_value, hint
+from torchweld.host.isolation import active_autocast
+from torchweld.host.stages import ALWAYS, WITHOUT_GRAPH_CACHES, switches
+from torchweld.plan.entry import Entry
+from torchweld.verify.graph_check import Verdict
+
+MOST_SEARCHES = 6
+# Each of these compiles most of the graph.
+MOST_HALVINGS = 4
+
+
+@dataclass
+class CompiledGraph:
+    run: Callable[..., Any]
+    verdict: Verdict | None = None
+    """None where nothing could be executed."""
+    findings: list[Finding] = field(default_factory=list)
+    entries: list[Entry] = field(default_factory=list)
+    """Every containment in force, the ``known`` ones that applied included."""
+    plain_nodes: int = 0
+    graphs: int = 1
+    """Compiled graphs that one call executes."""
+    faults: list[Fault] = field(default_factory=list)
+
+
+def compile_graph(
+    graph: GraphModule,
+    example_inputs: Sequence[Any],
+    real_inputs: Sequence[Any] | None,
+    backend: Backend,
+    *,
+    known: Sequence[Entry] = (),
+    progress: Callable[[str], None] = lambda message: None,
+    distrust: bool = False,
+) -> CompiledGraph:
+    """Compile ``graph`` from inside a Dynamo backend. No fault of the compiler is raised, and ``graph`` is not changed.
+
+    Without ``real_inputs`` nothing is executed, and only crashes are contained. ``distrust`` says that code compiled
+    for this graph went wrong on a later call, so that none of it may come from torch's caches. What the graph itself
+    raises when it runs plainly is raised.
+    """
+    module = copy_graph(graph)
+    put_in_order(module)
+    subject = Subject(module, example_inputs, real_inputs, eager_random=backend.eager_random)
+    return _Compilation(subject, backend, known, progress, distrust).finish()
+
+
+class _Compilation:
+    def __init__(
+        self,
+        subject: Subject,
+        backend: Backend,
+        known: Sequence[Entry],
+        progress: Callable[[str], None],
+        distrust: bool,
+    ) -> None:
+        self._subject, self._backend, self._progress = subject, backend, progress
+        self._base_settings = {**ALWAYS, **(WITHOUT_GRAPH_CACHES if distrust else {})}
+        self._known = [found for entry in dict.fromkeys(known) if (found := remembered(subject, backend.name, entry))]
+        self._diagnoses: list[Diagnosis] = []
+        self._route = Route()
+
+    @property
+    def _settings(self) -> dict[str, Any]:
+        return {**self._base_settings, **self._route.settings}
+
+    @property
+    def _contained(self) -> Containment:
+        total = Containment()
+        for cure in (*(known.cure for known in self._known), *(diagnosis.cure for diagnosis in self._diagnoses)):
+            total |= cure
+        return total
+
+    def _trial(self, cure: Containment | None = None) -> Trial:
+        while True:
+            if self._route.blocked:
+                return self._plain()
+            with self._route.taken():
+                containment = self._contained | (cure or Containment())
+                trial = run_trial(self._subject, containment, self._backend, self._settings)
+            if trial.symptom is None or not self._route.answers(trial.symptom):
+                return trial
+
+    def _plain(self) -> Trial:
+        verdict = None if self._subject.real is None else Verdict()
+        return Trial(Built(self._subject.module.forward, 0), verdict)
+
+    def finish(self) -> CompiledGraph:
+        trial = self._trial()
+        for _ in range(MOST_SEARCHES):
+            if trial.symptom is None or not self._search(trial.symptom):
+                break
+            self._progress("compiling the rest of the graph")
+            trial = self._trial()
+        if trial.symptom is not None:
+            trial = self._settle(trial.symptom)
+        return self._result(trial)
+
+    def _search(self, symptom: Symptom) -> bool:
+        """Contain more than before, if a part of the graph shows the fault."""
+        contained = self._contained
+        with self._route.taken():
+            diagnosis = Search(
+                self._subject, symptom, contained, self._backend, self._settings, self._progress
+            ).diagnose()
+        if diagnosis is None:
+            return False
+        earlier = next((old for old in self._diagnoses if set(old.guilty) & set(diagnosis.guilty)), None)
+        if earlier is None and contained | diagnosis.cure != contained:
+            self._diagnoses.append(diagnosis)
+            return True
+        # What cured these steps on their own did not cure them in their place, so all between them go too.
+        steps = self._subject.steps
+        positions = [steps.index(step) for step in (*diagnosis.guilty, *(earlier.guilty if earlier else ()))]
+        span = steps[min(positions) : max(positions) + 1]
+        if earlier is None:
+            self._diagnoses.append(earlier := diagnosis)
+        for cure in (diagnosis.cure, Containment.of(span, between_graphs=True)):
+            if contained | cure != contained:
+                earlier.cure |= cure
+                return True
+        return False
+
+    def _settle(self, symptom: Symptom) -> Trial:
+        """For a fault that no part shows, or one too many: a switch, or else a coarse region, tried on the whole."""
+        steps = self._subject.steps
+        best = (Containment.of(steps, between_graphs=True), self._plain())
+
+        def cures(cure: Containment) -> bool:
+            nonlocal best
+            self._progress("looking for a coarser way round a compiler fault")
+            trial = self._trial(cure)
+            if trial.symptom is None and len(cure.switches) <= 1:
+                best = (cure, trial)
+            return trial.symptom is None
+
+        switch = one_switch(cures)
+        if switch is not None and best[0].switches != {switch}:
+            cures(Containment(switches=frozenset([switch])))
+        for _ in range(MOST_HALVINGS if switch is None else 0):
+            halves = (steps[: len(steps) // 2], steps[len(steps) // 2 :]) if len(steps) > 1 else ()
+            half = next((half for half in halves if cures(Containment.of(half, between_graphs=True))), None)
+            if half is None:
+                break
+            steps = half
+        cure, trial = best
+        diagnosis = Diagnosis(symptom, [], cure, switches()[switch].stage if switch else None)
+        diagnosis.notes.append("the search found no small part of the graph whose plain run cures it")
+        if not trial.built or not trial.built.graphs:
+            # With nothing compiled, the earlier cures explain nothing.
+            diagnosis.symptom = self._diagnoses[0].symptom if self._diagnoses else symptom
+            self._diagnoses = []
+        self._diagnoses.append(diagnosis)
+        return trial
+
+    def _result(self, trial: Trial) -> CompiledGraph:
+        subject, name, built = self._subject, self._backend.name, trial.built
+        assert built is not None
+        result = CompiledGraph(built.run, trial.verdict, list(self._route.findings), graphs=built.graphs)
+        for known in self._known:
+            result.findings.append(wording.replayed(subject, name, known, built))
+            result.entries.append(known.entry)
+        for diagnosis in self._diagnoses:
+            finding = wording.found(subject, name, diagnosis, built)
+            result.findings.append(finding)
+            result.entries.append(
+                entry_for(subject, name, finding.cause, diagnosis.cure, diagnosis.guilty, diagnosis.stage)
+            )
+            result.faults.append(self._fault(diagnosis, finding))
+            announce(result.faults[-1])
+        plain = self._contained.plain
+        if plain or not built.graphs:
+            result.plain_nodes = sum(step.size for step in subject.steps if step.name in plain or not built.graphs)
+        return result
+
+    def _fault(self, diagnosis: Diagnosis, finding: Finding) -> Fault:
+        subject = self._subject
+        steps = diagnosis.guilty or subject.steps
+        cut = subject.cut(steps, lift_constants=True)
+        if anybody_listens() and subject.real is not None:
+            inputs = subject.values_reaching([cut])[0]
+        else:
+            inputs = [_without_data(example_value(node)) for node in cut.sources]
+        for node in cut.module.graph.nodes:
+            node.meta.pop("grapharg", None)
+        return Fault(
+            finding,
+            cut.module,
+            inputs,
+            sum(step.size for step in steps),
+            self._backend,
+            crashes=diagnosis.symptom.error is not None,
+            symbolic=diagnosis.only_symbolic or finding.cause is Cause.DYNAMIC_SHAPE_FAILURE,
+            grad_enabled=torch.is_grad_enabled(),
+            autocast=active_autocast(),
+        )
+
+
+def _without_data(traced: Any) -> Any:
+    if not isinstance(traced, torch.Tensor):
+        return hint(traced)
+    # A size that depends on data has no value to report, and any will do.
+    shape = [2 if hint(size) is None else int(hint(size)) for size in traced.shape]
+    return torch.empty(shape, dtype=traced.dtype, device="meta", requires_grad=traced.requires_grad)

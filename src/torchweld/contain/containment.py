@@ -1,0 +1,77 @@
+"""What is kept from the compiler, and the callable that results."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torchweld.contain.sealing import seal
+from torchweld.contain.splitting import split
+from torchweld.contain.steps import Step
+from torchweld.contain.subject import Subject
+from torchweld.host.backends import Backend
+from torchweld.host.graphs import copy_graph, switches_state
+from torchweld.host.stages import switches
+
+
+@dataclass(frozen=True)
+class Containment:
+    """Steps are given by name, which they keep in every part of the graph."""
+
+    plain: frozenset[str] = frozenset()
+    between_graphs: frozenset[str] = frozenset()
+    """The plain steps that are to run outside any graph. The others run inside an operator if one can hold them."""
+    switches: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, steps: Iterable[Step], *, between_graphs: bool = False) -> "Containment":
+        names = frozenset(step.name for step in steps)
+        return cls(names, names if between_graphs else frozenset())
+
+    def __or__(self, other: "Containment") -> "Containment":
+        return Containment(
+            self.plain | other.plain, self.between_graphs | other.between_graphs, self.switches | other.switches
+        )
+
+    def within(self, steps: Iterable[Step]) -> "Containment":
+        names = {step.name for step in steps}
+        return Containment(self.plain & names, self.between_graphs & names, self.switches)
+
+
+@dataclass
+class Built:
+    run: Callable[..., Any]
+    graphs: int
+    between_graphs: frozenset[str] = frozenset()
+
+
+def build(subject: Subject, containment: Containment, backend: Backend, settings: Mapping[str, Any]) -> Built:
+    settings = {**settings, **{name: switches()[name].value for name in containment.switches}}
+
+    def compile_part(part: Subject) -> Callable[..., Any]:
+        return backend.compile(copy_graph(part.module), part.example_inputs(), settings)
+
+    if not containment.plain:
+        return Built(compile_part(subject), 1)
+    if all(step.name in containment.plain for step in subject.steps):
+        return Built(subject.module.forward, 0, containment.plain)
+    runs = _runs(subject, containment.plain)
+    sealable = [run for run in runs if not any(step.name in containment.between_graphs for step in run)]
+    sealed, declined = seal(subject, sealable)
+    outside = frozenset(step.name for run in runs if run not in sealable or run in declined for step in run)
+    if not outside:
+        return Built(compile_part(sealed), 1)
+    return Built(*split(sealed, outside, compile_part), outside)
+
+
+def _runs(subject: Subject, plain: frozenset[str]) -> list[list[Step]]:
+    """The plain steps, grouped where nothing runs and no mode changes between them."""
+    step_of = {node: step for step in subject.steps for node in step.nodes}
+    runs: list[list[Step]] = [[]]
+    for node in subject.module.graph.nodes:
+        step = step_of.get(node)
+        if step is not None and step.name in plain:
+            if node is step.nodes[0]:
+                runs[-1].append(step)
+        elif runs[-1] and (step is not None or switches_state(node)):
+            runs.append([])
+    return [run for run in runs if run]

@@ -1,0 +1,149 @@
+"""A graph together with its inputs, and the same for any part of it."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Interpreter, Node
+
+from torchweld.contain.cuts import Cut, add_sources, cut_out, with_numbers_fixed
+from torchweld.contain.steps import Step, steps_of
+from torchweld.host.attempts import static_example, symbolic_example
+from torchweld.host.graphs import SYMBOLIC, example_value, hint, is_symbolic
+from torchweld.host.tensors import plain_tensors, storage_key
+from torchweld.verify.graph_check import GraphCheck
+from torchweld.verify.graph_run import as_intermediate
+
+NO_EXAMPLE: Any = object()
+
+
+class Subject:
+    """``real`` is None where nothing may be executed. ``given`` holds Dynamo's example for each input that has one."""
+
+    def __init__(
+        self, module: GraphModule, given: Sequence[Any], real: Sequence[Any] | None, *, eager_random: bool
+    ) -> None:
+        self.module, self.given, self.real, self.eager_random = module, list(given), real, eager_random
+        self.placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
+        self._fakes: list[object] = []
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        return steps_of(self.module)
+
+    @cached_property
+    def check(self) -> GraphCheck:
+        assert self.real is not None
+        return GraphCheck(self.module, self.real, eager_random=self.eager_random)
+
+    @cached_property
+    def is_symbolic(self) -> bool:
+        return any(is_symbolic(example_value(node)) for node in self.module.graph.nodes)
+
+    def example_inputs(self) -> list[Any]:
+        """For one attempt at compiling, inside that attempt."""
+        self._fakes, examples = [], []
+        for position, (node, given) in enumerate(zip(self.placeholders, self.given, strict=True)):
+            real = None if self.real is None else self.real[position]
+            if given is not NO_EXAMPLE:
+                examples.append(given)
+            elif isinstance(real, torch.Tensor) and not is_symbolic(example_value(node)):
+                self._fakes.append(static_example(real))
+                examples.append(real)
+            elif example_value(node) is None:
+                examples.append(real)
+            else:
+                examples.append(symbolic_example(example_value(node), getattr(real, "requires_grad", None)))
+        return examples
+
+    def cut(self, steps: Sequence[Step], **options: Any) -> Cut:
+        return cut_out(self.module, steps, self.steps, **options)
+
+    def part(self, steps: Sequence[Step]) -> "Subject":
+        return self.parts([self.cut(steps)])[0]
+
+    def parts(self, cuts: Sequence[Cut]) -> list["Subject"]:
+        """Each cut, made fit for a backend, with the values that reach it when the whole runs plainly."""
+        symbols = [node for node in self.placeholders if isinstance(example_value(node), torch.SymInt)]
+        for cut in cuts:
+            if any(is_symbolic(example_value(node)) for node in cut.sources):
+                add_sources(cut, symbols)
+        values: Sequence[list[Any] | None] = [None] * len(cuts) if self.real is None else self.values_reaching(cuts)
+        return [
+            Subject(cut.module, self._given_to(cut), real, eager_random=self.eager_random)
+            for cut, real in zip(cuts, values, strict=True)
+        ]
+
+    def _given_to(self, cut: Cut) -> list[Any]:
+        # Only the example that Dynamo made says that a tensor stands for a Python float.
+        given = dict(zip(self.placeholders, self.given, strict=True))
+        floats = {node for node in cut.sources if any(_is_float(user) for user in node.users)}
+        return [given.get(node, NO_EXAMPLE) if node in floats else NO_EXAMPLE for node in cut.sources]
+
+    def at_fixed_shapes(self) -> "Subject | None":
+        if self.real is None:
+            return None
+        module, real = with_numbers_fixed(self.module, self.real)
+        return Subject(module, [NO_EXAMPLE] * len(real), real, eager_random=self.eager_random)
+
+    def values_reaching(self, cuts: Sequence[Cut]) -> list[list[Any]]:
+        assert self.real is not None
+        constant = {storage_key(tensor) for tensor in self.check.constant_tensors()}
+        recorder = _Recorder(self.module, cuts, constant)
+        self.check.rehearse(recorder.record)
+        given = dict(zip(self.placeholders, self.real, strict=True))
+        return [
+            [seen[node] if node in seen else given[node] for node in cut.sources]
+            for cut, seen in zip(cuts, recorder.seen, strict=True)
+        ]
+
+
+def _is_float(node: Node) -> bool:
+    value = example_value(node)
+    return isinstance(value, SYMBOLIC) and isinstance(hint(value), float)
+
+
+class _Recorder(Interpreter):
+    """Keeps each value as it is when a cut first reads it. What no node overwrites, such as a weight, is not copied."""
+
+    def __init__(self, module: GraphModule, cuts: Sequence[Cut], constant: set[int]) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+        self._cuts, self._constant = cuts, constant
+        self.seen: list[dict[Node, Any]] = [{} for _ in cuts]
+        # Each copy is kept with its original, so that no later tensor can take the original's address.
+        self._copies: list[dict[int, tuple[Any, Any]]] = [{} for _ in cuts]
+
+    def record(self, *inputs: Any) -> tuple[()]:
+        self.run(*inputs)
+        return ()
+
+    def run_node(self, n: Node) -> Any:
+        for cut, seen, copies in zip(self._cuts, self.seen, self._copies, strict=True):
+            if n in cut.nodes or (n.op == "output" and cut.results):
+                for source in n.all_input_nodes:
+                    if source not in seen and source in cut.sources:
+                        seen[source] = self._kept(self.env[source], copies)
+        return super().run_node(n)
+
+    def _kept(self, value: Any, copies: dict[int, tuple[Any, Any]]) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        kept = value.detach()
+        if storage_key(value) not in self._constant:
+            with plain_tensors():
+                kept = _copy_keeping_overlap(kept, copies)
+        if not value.requires_grad:
+            return kept
+        return kept.requires_grad_() if value.is_leaf else as_intermediate(kept.requires_grad_())
+
+
+def _copy_keeping_overlap(tensor: torch.Tensor, copies: dict[int, tuple[Any, Any]]) -> torch.Tensor:
+    special = tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
+    if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided or special:
+        return tensor.clone()
+    if storage_key(tensor) not in copies:
+        copies[storage_key(tensor)] = (tensor, tensor.untyped_storage().clone())
+    storage = copies[storage_key(tensor)][1]
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())

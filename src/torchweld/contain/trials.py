@@ -1,0 +1,85 @@
+"""Compiling a graph once and saying what, if anything, went wrong."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torchweld.contain.containment import Built, Containment, build
+from torchweld.contain.subject import Subject
+from torchweld.host.attempts import attempt, chain, frames, is_dynamo_signal
+from torchweld.host.backends import Backend
+from torchweld.host.stages import WITHOUT_GRAPH_CACHES
+from torchweld.verify.graph_check import Aspect, Verdict, describe
+
+# A wrong dtype or a wrong forward value deep in a graph may show only further on.
+_SHOWS_AS = {
+    Aspect.VALUES: {Aspect.VALUES, Aspect.TYPES},
+    Aspect.GRADIENTS: {Aspect.GRADIENTS, Aspect.VALUES, Aspect.TYPES},
+}
+
+
+@dataclass(frozen=True)
+class Symptom:
+    text: str
+    aspect: Aspect | None = None
+    """What is wrong with the result; None for a crash."""
+    error: Exception | None = None
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def aspects(self) -> set[Aspect]:
+        return set() if self.aspect is None else _SHOWS_AS.get(self.aspect, {self.aspect})
+
+    def is_like(self, original: "Symptom") -> bool:
+        """Cutting a graph can uncover other faults, which the whole does not have."""
+        if self.error is None or original.error is None:
+            return self.aspect in original.aspects
+        (kind, place, words), (original_kind, original_place, original_words) = _mark(self.error), _mark(original.error)
+        return kind is original_kind and (place == original_place or words == original_words)
+
+
+def _mark(error: Exception) -> tuple[type, tuple[str, int | None] | None, str]:
+    innermost = frames(error)[-1:]
+    place = (innermost[0].filename, innermost[0].lineno) if innermost else None
+    return type(chain(error)[-1]), place, re.sub(r"\w*\d\w*", "", describe(error))[:60]
+
+
+@dataclass
+class Trial:
+    built: Built | None = None
+    verdict: Verdict | None = None
+    symptom: Symptom | None = None
+
+
+def run_trial(
+    subject: Subject,
+    containment: Containment,
+    backend: Backend,
+    settings: Mapping[str, Any],
+    *,
+    looking_for: Symptom | None = None,
+) -> Trial:
+    """With ``looking_for``, the compiled code is thrown away and only that kind of fault is checked for."""
+    throwaway = looking_for is not None
+    if throwaway and subject.is_symbolic:
+        # Its guards are suppressed, so it must not be found again by a compile that needs them.
+        settings = {**settings, **WITHOUT_GRAPH_CACHES}
+    warned: list[str] = []
+    try:
+        with attempt(throwaway=throwaway) as warned:
+            built = build(subject, containment, backend, settings)
+    except Exception as error:
+        if is_dynamo_signal(error):
+            raise
+        return Trial(symptom=Symptom(describe(error), error=error, warnings=tuple(warned)))
+    if subject.real is None:
+        return Trial(built)
+    try:
+        verdict = subject.check.verdict(built.run, looking_for.aspects if looking_for else None)
+    except torch.OutOfMemoryError:
+        return Trial(built, Verdict(unchecked=("everything, because the graph runs out of memory in eager",)))
+    symptom = Symptom(verdict.failure, verdict.aspect, verdict.error) if verdict.failure else None
+    return Trial(built, verdict, symptom)

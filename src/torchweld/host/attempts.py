@@ -1,0 +1,123 @@
+"""Calling a backend many times inside one of Dynamo's compiles, and reading how it failed."""
+
+import logging
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch._guards import TracingContext
+from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
+
+from torchweld.host.isolation import modes_kept
+
+# These log an error before they raise it.
+_NOISY_LOGGERS = (
+    "torch._subclasses.fake_tensor",
+    "torch._inductor.graph",
+    "torch._inductor.scheduler",
+    "torch.fx.experimental.recording",
+    "torch.fx.experimental.symbolic_shapes",
+)
+
+
+def is_dynamo_signal(error: BaseException) -> bool:
+    """Backends raise these to make Dynamo trace again or skip the frame. They are not failures."""
+    from torch._dynamo.exc import RestartAnalysis, SkipFrame
+
+    return isinstance(error, (RestartAnalysis, SkipFrame))
+
+
+def is_data_dependent_guard(error: BaseException) -> bool:
+    return any("GuardOnDataDependentSymNode" in f"{type(link).__name__} {link}" for link in chain(error))
+
+
+def chain(error: BaseException) -> list[BaseException]:
+    """An exception and those that it wraps, outermost first."""
+    links: list[BaseException] = []
+    link: BaseException | None = error
+    while isinstance(link, BaseException) and not any(link is seen for seen in links):
+        links.append(link)
+        context = None if link.__suppress_context__ else link.__context__
+        link = getattr(link, "inner_exception", None) or link.__cause__ or context
+    return links
+
+
+def frames(error: BaseException) -> list[traceback.FrameSummary]:
+    """Where an exception and those that it wraps were raised, innermost last."""
+    return [frame for link in chain(error) for frame in traceback.extract_tb(link.__traceback__)]
+
+
+@contextmanager
+def attempt(*, throwaway: bool) -> Iterator[list[str]]:
+    """One call of a backend, which starts from clean fake tensors and may fail without leaving anything behind.
+
+    A ``throwaway`` compile adds no guards. Yields what torch warned of; only an attempt that is kept shows it.
+    """
+    said: list[str] = []
+    held: list[tuple[Any, ...]] = []
+    records: list[logging.LogRecord] = []
+
+    def hold_warning(*details: Any) -> None:
+        said.append(str(details[0]))
+        held.append(details)
+
+    def hold_record(record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.WARNING:
+            records.append(record)
+        return record.levelno < logging.WARNING
+
+    with ExitStack() as stack:
+        stack.enter_context(modes_kept())
+        stack.callback(setattr, warnings, "showwarning", warnings.showwarning)
+        warnings.showwarning = hold_warning  # type: ignore[assignment]
+        for logger in map(logging.getLogger, _NOISY_LOGGERS):
+            logger.addFilter(hold_record)
+            stack.callback(logger.removeFilter, hold_record)
+        stack.enter_context(_clean_trace(throwaway))
+        yield said
+    if not throwaway:
+        for details in held:
+            warnings.showwarning(*details)
+        for record in records:
+            logging.getLogger(record.name).handle(record)
+
+
+@contextmanager
+def _clean_trace(throwaway: bool) -> Iterator[None]:
+    from torch._functorch import config
+
+    context = TracingContext.try_get()
+    shapes = context.fake_mode.shape_env if context and context.fake_mode else None
+    if context is None or shapes is None:
+        yield
+        return
+    with config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+        context.fake_mode = FakeTensorMode(shape_env=shapes)
+    transforms = len(torch._C._functorch.get_interpreter_stack() or ())
+    try:
+        with shapes.suppress_guards() if throwaway else ExitStack():
+            yield
+    except Exception:
+        shapes.pending_fresh_unbacked_symbols.clear()
+        torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(transforms)
+        raise
+
+
+def static_example(tensor: torch.Tensor) -> object:
+    """Have the backend take a real tensor's shape as fixed. This holds for as long as the result is kept."""
+    context = TracingContext.try_get()
+    if context is None or context.fake_mode is None or is_fake(tensor):
+        return None
+    return context.fake_mode.from_tensor(tensor, static_shapes=True)
+
+
+def symbolic_example(traced: Any, requires_grad: bool | None) -> Any:
+    """An example input for the backend, from the value that Dynamo traced."""
+    context = TracingContext.try_get()
+    if not isinstance(traced, torch.Tensor) or context is None or context.fake_mode is None:
+        return traced
+    # Dynamo keeps a value as it was at the end of the graph, when a later write may have given it a history.
+    return context.fake_mode.from_tensor(traced.detach() if requires_grad is False and traced.requires_grad else traced)
