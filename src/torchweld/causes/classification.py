@@ -11,6 +11,7 @@ _LONGEST_MESSAGE = 16_000
 # Hints and quoted source mention causes other than the one at hand.
 _ADVICE = re.compile(
     r"(?:hint:|thisfunctioniseitherapythonbuiltin|formoredetailsaboutthisgraphbreak|formoreinformation,runwith"
+    r"|thebranchconditioninvolves|stackvariablesourceattribution"
     r"|settorchlogs=|settorchdynamoverbose|youcansuppressthisexception)"
     r".*?(?=developerdebugcontext:|$)"
 )
@@ -26,7 +27,10 @@ _RECOMPILE = Phrases(
 _TENSOR_GUARD = re.compile(
     r"(?:size|stride|rank|dtype|dispatchkeyset|requiresgrad)mismatch|\.(?:size|stride|storageoffset)\(\)|\.shape\["
 )
-_VALUE_GUARD = re.compile(r"==|!=|<=|>=|check(?:obj|type)id|globalstatechanged|isnone|isnotnone|keyerroron|dictcontains|hasattr")
+_VALUE_GUARD = re.compile(
+    r"==|!=|<=|>=|check(?:obj|type)id|globalstatechanged|isnone|isnotnone|keyerroron|dictcontains|hasattr"
+)
+_OPERATOR_CALL = re.compile(r"callfunction[a-z0-9]{1,80}\.[a-z0-9.]{1,120}\(")
 _FAKE_CALL = Phrases("TorchRuntimeError", "Failed running call_", "failed to run FX node", "making fake tensor call")
 
 
@@ -40,6 +44,8 @@ def classify(message: str) -> Cause:
     for cause, phrases in wording.RULES:
         if phrases.found_in(text):
             return cause
+    if _OPERATOR_CALL.search(text) and wording.FOREIGN_CALL.found_in(text):
+        return Cause.MISSING_FAKE_KERNEL
     if wording.FOREIGN_CALL.found_in(text) or _calls_an_extension(message):
         return Cause.FOREIGN_FUNCTION
     if wording.BACKEND_FAILURE.found_in(text):

@@ -13,6 +13,15 @@ class Page:
     repairs: tuple[str, ...] = ()
     """In the order of preference. Empty where the fault lies outside what compiling can change."""
 
+    @property
+    def outlook(self) -> str:
+        """Whether ``torchweld run`` repairs the cause, as a sentence."""
+        if not self.repairs:
+            return "`torchweld run` has no repair for this."
+        if self.repairs == ("fence",):
+            return "`torchweld run` keeps this part in plain Python and compiles the rest (fence)."
+        return f"`torchweld run` tries {', then '.join(self.repairs)}, and keeps what agrees with eager."
+
 
 def page(cause: Cause | str) -> Page:
     """The catalogue's entry for a cause or its name. Raises ``ValueError`` for any other name."""

@@ -20,11 +20,11 @@ RULES: tuple[tuple[Cause, Phrases], ...] = (
     )),
     (Cause.COMPILE_CACHE, Phrases(
         *(f"{failure} ... {folder}"
-          for failure in ("Permission denied", "Read-only file system", "Not a directory", "File exists",
+          for failure in ("WinError", "Permission denied", "Read-only file system", "Not a directory", "File exists",
                           "No such file or directory: ", "Access is denied", "file already exists",
                           "cannot find the path specified", "being used by another process", "too long")
-          for folder in ("torchinductor_", ".triton", "torch_compile_cache", "inductor_cache", "triton_cache")),
-        "No space left on device", "Disk quota exceeded", "Stale file handle", ".so: file too short",
+          for folder in ("torchinductor", ".triton", "torch_compile_cache", "inductor_cache", "triton_cache")),
+        "No space left on device", "@jit functions should be defined in a Python file", "Disk quota exceeded", "Stale file handle", ".so: file too short",
         ".so: invalid ELF header", "failed to map segment from shared object", "pickle data was truncated",
         "unable to load compiled graph", "AOTAutograd cache unable to", "graph cache unable to",
     )),
@@ -35,7 +35,7 @@ RULES: tuple[tuple[Cause, Phrases], ...] = (
         "Python.h: No such file", "fatal error: ... No such file or directory", "fatal error: ... file not found",
         "Cannot open include file", "include file ... not found", "error LNK", "cannot find -l",
         "library not found for -l", "ld: library ... not found", "libcuda.so cannot found", "libcuda.so cannot be",
-        "Cannot find ptxas", "ptxas fatal", "Unsupported .version", "device kernel image is invalid",
+        "Cannot find ptxas", "ptxas fatal", "is not a recognized processor for this target", "Unsupported .version", "device kernel image is invalid",
         "unsupported PTX version", "GLIBCXX_ ... not found", "GLIBC_ ... not found", "CXXABI_ ... not found",
         "undefined symbol:", "cannot open shared object file", "Library not loaded", "symbol not found in flat",
         "unrecognized command line option", "unrecognized command-line option", "unsupported option '-fopenmp",
@@ -81,7 +81,7 @@ RULES: tuple[tuple[Cause, Phrases], ...] = (
         "UnsupportedOperatorException", "with arguments from the 'Meta' backend", "could not find the abstract impl",
         "could not find the fake impl", "non-PT2-compliant op", "FakeScriptObject missing method",
         "leaf_function without fake_fn", "attempted to run this operator with Meta tensors",
-        "incorrect fake (aka meta) kernel",
+        "incorrect fake (aka meta) kernel", "FakeTensor ... is not supported for tensor subclasses",
     )),
     (Cause.LAZY_INITIALIZATION, Phrases(
         "Uninitialized nn.Module", "uninitialized parameter", "UninitializedBuffer", "torch.nn.Parameter()",
@@ -93,7 +93,7 @@ RULES: tuple[tuple[Cause, Phrases], ...] = (
         "_local_scalar_dense", "Dynamic slicing with Tensor arguments", "Dynamic slicing on data-dependent value",
         "Indexing list with non-scalar tensor", "Indexing torch.Size with non-scalar", "unsupported index(Tensor)",
         "data dependent operator: aten.item", "Could not extract specialized integer from data-dependent",
-        "tolist() with non-integer tensor", "only integer tensors ... tolist",
+        "tolist() with non-integer tensor", "for tolist must be an integer tensor",
         *(f"BuiltinVariable({builtin}) [TensorVariable()]" for builtin in ("int", "float")),
     )),
     (Cause.DATA_DEPENDENT_BRANCH, Phrases(
@@ -152,15 +152,15 @@ RULES: tuple[tuple[Cause, Phrases], ...] = (
         *(form.format(name) for name in ("print", "open", "input", "breakpoint")
           for form in ("builtin operator {} with", "BuiltinVariable({})", "builtin {} [", "builtin: {} [", "<built-in function {}>")),
         "Logger not supported", "logging.Logger method", "_warnings.warn.", "builtin _warnings.warn", "warnings.warn ... skip",
-        "module: _warnings", "debugging function", "TextIOWrapper", "tqdm", "/logging/__init__.py", "module: logging",
+        "module: _warnings", "debugging function", "TextIOWrapper", "/tqdm/", "Variable(tqdm", "class tqdm", "module: tqdm", "/logging/__init__.py", "module: logging",
         "repr() on tensor", "Mutating a variable not in the current scope", "HOP: Unsafe side effect",
         "HOP: Non-nullified side effect", "Side effect on existing deque", "While compiling, we found certain side effects",
     )),
     (Cause.UNSUPPORTED_OP, Phrases(
         "RNN, GRU", "sparse Tensor", "strided NestedTensor", "Unsupported Tensor.", "Tensor.random_", "Tensor.uniform_",
         "Tensor.retain_grad", "Tensor.backward", "Tensor.requires_grad", "Tensor.resize_", "Tensor.set_", "Tensor.numpy",
-        "Tensor.data_ptr", "Data pointer comparison", "torch.* op returned non-Tensor", "out= ... tensor", "Unsupported custom jvp",
-        "Unsupported custom vjp", "Unsupported autograd.Function", "autograd.grad", "Unhandled tensor method",
+        "Tensor.data_ptr", "Data pointer comparison", "torch.* op returned non-Tensor", "out= tensor", "out= list of tensors", "out= op was called", "out variants", "Unsupported custom jvp",
+        "Unsupported custom vjp", "NYI - User defind", "Unsupported autograd.Function", "autograd.grad", "Unhandled tensor method",
         "torch.Generator", "UserDefinedObjectVariable(Generator)", "function unsupported by PyTorch", "can't find numpy function",
         "Failed to mutate tensor data", "tensor creation function with requires_grad", "functions that return tensors that require grad",
         "does not currently support double backward", "does not support code generation for complex",

@@ -1,0 +1,211 @@
+"""From one record to a cause and a line, using its stacks where the wording leaves room for doubt."""
+
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+from torchweld.causes import Cause, classify, classify_guard
+from torchweld.logs.frames import Frame, is_compiler_code, is_program_code
+from torchweld.logs.records import Kind, Record
+from torchweld.logs.summary import first_paragraph, headline
+
+ENVIRONMENT = frozenset({Cause.TOOLCHAIN, Cause.HARDWARE_LIMIT, Cause.COMPILE_CACHE})
+SELF_EVIDENT = ENVIRONMENT | {Cause.CUDAGRAPHS, Cause.WRAPPER_MISUSE, Cause.WRONG_RESULT}
+"""Causes whose wording means the same outside a message of the compiler."""
+_VAGUE = frozenset({Cause.UNKNOWN, Cause.BACKEND_CRASH, Cause.UNTRACEABLE_PYTHON})
+_CERTAINTY = {Cause.UNKNOWN: 0, Cause.NOT_A_COMPILE_BUG: 1, Cause.BACKEND_CRASH: 2, Cause.UNTRACEABLE_PYTHON: 3}
+
+_LIMITED_FUNCTION = re.compile(
+    r"function:\s+'(?P<function>[^'\n]{0,200})'\s+\((?P<file>[^\n]{1,400}?):(?P<line>\d{1,7})\)"
+)
+_FIRST_GUARD = re.compile(
+    r"(?:last\s+reason:|failure\(s\):[^-]{0,200}-)\s*(?:\d+/\d+:)?\s*(.{1,400}?)(?=\s#\s|\n|\s-\s+\d+/\d+:|$)",
+    re.DOTALL,
+)
+_CALLEE = re.compile(r"(?:unsupported\s+builtin|trace\s+the\s+builtin)\s+`?([\w.<>]{1,300})")
+_USER_KERNEL = re.compile(r"async_?compile\.triton\('(?!triton_)(\w+)")
+_UNDEFINED_SIZE = re.compile(r"name '([su]\d+)' is not defined")
+_ATTRIBUTE_METHOD = re.compile(r"_*(?:getattr|getattribute|setattr|delattr)_*$")
+_SUBCLASS_METHOD = re.compile(r"_*(?:torch_?function|torch_?dispatch|tensor_?(?:un)?flatten)_*$")
+_DAMAGED_FILE = re.compile(
+    r"JSONDecodeError|UnpicklingError|EOFError|OSError|PermissionError|File(?:Exists|NotFound)Error"
+)
+_FAILED_TOOL = re.compile(r"UnicodeDecodeError|CalledProcessError|FileNotFoundError|PermissionError|ImportError")
+_RELAYED = re.compile(
+    r"ChildFailedError|ProcessExited|ProcessRaised|CalledProcessError|Engine\w* ?(?:core|process|Dead)|RayActor"
+)
+_ORDINARY_ERROR = re.compile(r"(?:Attribute|Name|Key|Index|Value|ZeroDivision|UnboundLocal)Error:")
+_RUNS_THE_PROGRAM = ("eval_frame.py", "external_utils.py", "evalframe.py")
+_SURROUNDINGS = (
+    (re.compile(r"checkpoint_?wrapper|torch/utils/checkpoint"), "inside activation checkpointing"),
+    (re.compile(r"torch/distributed/(?:_composable/)?fsdp"), "reached through FSDP"),
+    (re.compile(r"torch/nn/parallel/distributed"), "reached through DDP"),
+)
+
+_classify = lru_cache(maxsize=512)(classify)
+
+
+class Diagnosis(NamedTuple):
+    cause: Cause
+    frame: Frame | None
+    message: str
+    raised: bool = False
+    from_compiler: bool = True
+    subject: str = ""
+    """What tells apart two findings that have the same cause and no line."""
+
+
+def diagnose(chain: list[Record]) -> Diagnosis | None:
+    """The most telling link of a chain of exceptions, or ``None`` for text that says nothing about compiling."""
+    found = [diagnosis for record in chain if (diagnosis := _diagnose(record))]
+    if len(found) < 2:
+        return found[0] if found else None
+    best = max(found, key=lambda diagnosis: _CERTAINTY.get(diagnosis.cause, len(_CERTAINTY)))
+    traced = next((frame for record in chain if (frame := _innermost(record.user_stack))), None)
+    frame = traced or best.frame or next((link.frame for link in found if link.frame and link.from_compiler), None)
+    return best._replace(
+        frame=None if best.cause in ENVIRONMENT else frame,
+        from_compiler=any(link.from_compiler for link in found),
+    )
+
+
+def surroundings(chain: list[Record]) -> tuple[str, ...]:
+    paths = "\n".join(frame.path for record in chain for frame in record.traceback + record.user_stack)
+    return tuple(words for pattern, words in _SURROUNDINGS if pattern.search(paths))
+
+
+def _diagnose(record: Record) -> Diagnosis | None:
+    if record.kind is Kind.RECOMPILE:
+        return _diagnose_recompile(record)
+    compiling = record.from_compiler or any(is_compiler_code(frame.file) for frame in record.traceback)
+    one_paragraph = not record.from_compiler or (
+        "Unsupported: " in record.message[:40] and "Explanation:" not in record.message
+    )
+    message = first_paragraph(record.message) if one_paragraph else record.message
+    cause = _classify(message)
+    if record.kind is Kind.EXCEPTION and not record.from_compiler:
+        cause = _cause_of_plain_exception(record, message, cause, compiling)
+    elif record.kind is Kind.WARNING and not _CALLEE.search(message) and cause not in SELF_EVIDENT | {Cause.HOOK}:
+        return None
+    cause = _refined(cause, record) if compiling else cause
+    if cause is Cause.UNKNOWN and not (compiling or record.traceback):
+        return None
+    callee = _CALLEE.search(message)
+    subject = callee[1].rstrip(".") if callee else ""
+    words = _kernel_story(record) if cause is Cause.TRITON_KERNEL else None
+    frame = None if cause in ENVIRONMENT else _blamed(record, cause)
+    raised = record.kind is Kind.EXCEPTION
+    return Diagnosis(cause, frame, words or headline(message), raised, compiling, subject.replace("_", ""))
+
+
+def _diagnose_recompile(record: Record) -> Diagnosis:
+    site = record.site
+    if site is None and (named := _LIMITED_FUNCTION.search(record.message)):
+        site = Frame(named["file"], int(named["line"]), named["function"])
+    failed = _FIRST_GUARD.search(record.message)
+    guard = " ".join(failed[1].split()) if failed else "the log does not say why"
+    if record.site is None:
+        return Diagnosis(classify_guard(guard), site, f"Reached the recompile limit: {guard}", subject="limit")
+    return Diagnosis(classify_guard(guard), site, f"Recompiled: {guard}")
+
+
+def _cause_of_plain_exception(record: Record, message: str, worded: Cause, compiling: bool) -> Cause:
+    if worded in SELF_EVIDENT or "CheckpointError" in message:
+        return worded
+    if not compiling:
+        outside = (record.whole_traceback and bool(record.traceback)) or worded is Cause.NOT_A_COMPILE_BUG
+        return Cause.NOT_A_COMPILE_BUG if outside and not _RELAYED.search(message) else Cause.UNKNOWN
+    if worded is not Cause.UNKNOWN:
+        return worded
+    if _ran_as_plain_python(record) and _ORDINARY_ERROR.match(message):
+        return Cause.NOT_A_COMPILE_BUG
+    in_backend = re.search(r"torch/?_?(?:inductor|functorch)/", record.traceback[-1].path)
+    return Cause.BACKEND_CRASH if in_backend else Cause.UNKNOWN
+
+
+def _ran_as_plain_python(record: Record) -> bool:
+    return not any(
+        (is_compiler_code(frame.file) and not frame.file.endswith(_RUNS_THE_PROGRAM))
+        or "resume_in" in (frame.function or "")
+        for frame in record.traceback
+    )
+
+
+def _refined(cause: Cause, record: Record) -> Cause:
+    """Let the stacks speak where the wording names only the symptom."""
+    if cause is Cause.SIDE_EFFECT and re.search("HOP|HigherOrderOperator", record.message):
+        callers = " ".join(f"{frame.path} {frame.source}" for frame in record.user_stack)
+        if "register_hook" in callers:
+            return Cause.HOOK
+        return Cause.ACTIVATION_CHECKPOINT if "checkpoint" in callers else cause
+    if cause in _VAGUE or cause is Cause.DYNAMIC_SHAPE_FAILURE:
+        if _user_kernel(record) or any("triton_kernel_wrap" in frame.file for frame in record.traceback[-8:]):
+            return Cause.TRITON_KERNEL
+    if cause is Cause.FOREIGN_FUNCTION and any("distributed_c10d" in frame.file for frame in record.user_stack):
+        return Cause.DISTRIBUTED
+    if cause not in _VAGUE:
+        return cause
+    return _cause_by_traced_code(record) or _cause_by_failing_code(record) or cause
+
+
+def _cause_by_traced_code(record: Record) -> Cause | None:
+    stack = record.user_stack or record.traceback[-3:]
+    if not stack:
+        return None
+    if any(_SUBCLASS_METHOD.match(frame.function or "") and is_program_code(frame.file) for frame in stack):
+        return Cause.TENSOR_SUBCLASS
+    if _ATTRIBUTE_METHOD.match(stack[-1].function or "") and is_program_code(stack[-1].file):
+        return Cause.DYNAMIC_ATTRIBUTE
+    if not record.user_stack:
+        return None
+    innermost = stack[-1].path
+    if re.search(r"/(?:tqdm|logging|loguru)/|/warnings\.py", innermost):
+        return Cause.SIDE_EFFECT
+    if "packages/triton/" in innermost:
+        return Cause.TRITON_KERNEL
+    return Cause.DISTRIBUTED if "torch/distributed/" in innermost and "checkpoint" not in innermost else None
+
+
+def _cause_by_failing_code(record: Record) -> Cause | None:
+    innermost = " ".join(frame.path for frame in record.traceback[-5:])
+    if _FAILED_TOOL.search(record.message) and re.search(
+        r"cpp_builder|cpu_vec_isa|triton/\S*(?:build|driver)\.py", innermost
+    ):
+        return Cause.TOOLCHAIN
+    if record.traceback and "cpp_builder" in record.traceback[-1].file and "compile error" not in record.message:
+        return Cause.TOOLCHAIN
+    if _DAMAGED_FILE.search(record.message) and re.search(r"cache\w*\.py|triton/compiler/compiler\.py", innermost):
+        return Cause.COMPILE_CACHE
+    return Cause.CUDAGRAPHS if record.traceback and "cudagraph" in record.traceback[-1].file else None
+
+
+def _user_kernel(record: Record) -> str | None:
+    """Inductor calls its own kernels triton_*, so any other name is one that somebody wrote."""
+    launches = (_USER_KERNEL.search(frame.below) for frame in record.traceback if ".triton(" in frame.below)
+    return next((launch[1] for launch in launches if launch), None)
+
+
+def _kernel_story(record: Record) -> str | None:
+    kernel, size = _user_kernel(record), _UNDEFINED_SIZE.search(record.message)
+    if kernel and size:
+        return f"The symbolic size {size[1]} reached a constexpr of the Triton kernel {kernel}: {size[0]}"
+    return f"In the Triton kernel {kernel}: {headline(record.message)}" if kernel else None
+
+
+def _blamed(record: Record, cause: Cause) -> Frame | None:
+    if traced := _innermost(record.user_stack):
+        return traced
+    if record.site or record.user_stack:
+        return record.site or record.user_stack[-1]
+    if not record.from_compiler:
+        return _innermost(record.traceback)
+    if cause not in (Cause.BACKEND_CRASH, Cause.TRITON_KERNEL, Cause.DYNAMIC_SHAPE_FAILURE, Cause.CUDAGRAPHS):
+        # The traceback shows only where the compiled function was called, which is not the line at fault.
+        return None
+    entry = next((at for at, frame in enumerate(record.traceback) if is_compiler_code(frame.file)), None)
+    compile_start = next((at for at, frame in enumerate(record.traceback) if "convert_frame" in frame.file), entry)
+    return _innermost(record.traceback[:compile_start])
+
+
+def _innermost(stack: list[Frame]) -> Frame | None:
+    return next((frame for frame in reversed(stack) if is_program_code(frame.file)), None)

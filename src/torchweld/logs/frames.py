@@ -1,0 +1,70 @@
+"""Stack frames, and whose code they are in."""
+
+import re
+import sys
+from functools import lru_cache
+from typing import NamedTuple
+
+_MARKED_LINE = re.compile(r"(?:-+>|\u2771) *(\d{1,7}) ?([^\n]*)")
+_UNDERLINE = re.compile(r"\s[~^]{2,}|\^\^|\s\^\s|```")
+_INSTALLED = re.compile(r"(?:site|dist)-packages/(?:[^/]*\.egg/)?([^/]*)")
+_TOOLS = re.compile(
+    r"_?(?:torch|torch_?(?:dynamo|inductor|functorch|\w+\.py)|functorch|triton|pytest|pluggy|tqdm|IPython|sympy)$"
+)
+_TORCH_CHECKOUT = re.compile(
+    r"(?:^|/)torch(?:/?_\w+|/(?:dynamo|inductor|functorch|subclasses|nn|autograd|distributed|fx|optim|cuda|amp|compiler|jit"
+    r"|testing|utils/(?:_\w+|contextlib|checkpoint|data)|functional|library|overrides|serialization|init))(?:/|\.py)"
+)
+_STANDARD_LIBRARY = re.compile(r"(?:^|/lib(?:64)?/python3[.\d]*t?/|/[Ll]ib/)(\w+)(?:\.py$|/)")
+_GENERATED = re.compile(r"^<(?!ipython|stdin|python-input)|torchinductor|torch_?compile_?cache|/c[a-z2-7]{51}\.py$|^$")
+_COMPILER = re.compile(r"torch/?_?(?:dynamo|inductor|functorch)|torchinductor|/c[a-z2-7]{51}\.py$|eval_with_key")
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int | None
+    function: str | None = None
+    below: str = ""
+    """The text that follows the frame's heading, which starts with its source."""
+
+    @property
+    def path(self) -> str:
+        return _with_slashes(self.file)
+
+    @property
+    def number(self) -> int | None:
+        """The line, which some notebooks give only as an arrow in the listing."""
+        if self.line is None and (marked := _MARKED_LINE.search(self.below)):
+            return int(marked[1])
+        return self.line
+
+    @property
+    def source(self) -> str | None:
+        marked = _MARKED_LINE.search(self.below)
+        if marked and int(marked[1]) == self.number:
+            return marked[2].strip(" \u2502") or None
+        first, *_ = self.below.strip().partition("\n")
+        return _UNDERLINE.split(first, maxsplit=1)[0].strip() or None
+
+
+@lru_cache(maxsize=4096)
+def is_program_code(file: str) -> bool:
+    """True for the user's and libraries' files, false for Python's, torch's and generated ones."""
+    path = _with_slashes(file)
+    if _GENERATED.search(path):
+        return False
+    if installed := _INSTALLED.search(path):
+        return not _TOOLS.match(installed[1])
+    standard = _STANDARD_LIBRARY.search(path)
+    if standard and standard[1] in sys.stdlib_module_names and standard[1] not in ("test", "code"):
+        return False
+    return not _TORCH_CHECKOUT.search(path)
+
+
+@lru_cache(maxsize=4096)
+def is_compiler_code(file: str) -> bool:
+    return _COMPILER.search(_with_slashes(file)) is not None
+
+
+def _with_slashes(file: str) -> str:
+    return file.replace("\\\\", "/").replace("\\", "/")

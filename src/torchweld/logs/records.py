@@ -1,0 +1,275 @@
+"""One process's text as records: an exception, a graph break, a recompile or a warning, each with its stacks."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from torchweld.logs.frames import Frame
+from torchweld.logs.tokens import KINDS, LANDMARK
+
+_LONGEST_MESSAGE = 12_000
+_LONGEST_QUOTATION = 60_000
+_LONGEST_LISTING = 700
+_DEEPEST_STACK = 160
+_LONGEST_CHAIN = 8
+_NEVER_QUOTED = frozenset({"frame", "traceback"})
+_SOURCE_BEFORE = ("except ", " as ", "class ", " is ", 'f"', '("', "f'", "('")
+_NAME_BACKWARDS = re.compile(r"[\w.]{0,120}")
+_PATH_BACKWARDS = re.compile(r"[^\s\"'(\[\u2502]{0,300}")
+_COMPILER_EXCEPTION = re.compile(
+    r"torch\._?(?:dynamo|inductor|subclasses)\.|symbolic_?shapes\.|(?:Unsupported|UserError|TorchRuntimeError|InductorError"
+    r"|BackendCompilerFailed|InternalTorchDynamoError|LoweringException|CppCompileError|RecompileLimitHit|SymNode"
+    r"|ConstraintViolationError|UncapturedHigherOrderOpError|RecompileError|LimitExceeded)$"
+)
+
+
+class Kind(Enum):
+    EXCEPTION = auto()
+    GRAPH_BREAK = auto()
+    RECOMPILE = auto()
+    WARNING = auto()
+    NOTICE = auto()
+
+
+@dataclass
+class Record:
+    kind: Kind
+    message: str = ""
+    from_compiler: bool = True
+    """Whether Dynamo or Inductor wrote the message, as opposed to any Python code."""
+    traceback: list[Frame] = field(default_factory=list)
+    whole_traceback: bool = False
+    user_stack: list[Frame] = field(default_factory=list)
+    """What Dynamo was tracing, which the traceback does not show."""
+    site: Frame | None = None
+    """The place named in the record's heading."""
+
+
+class Parser:
+    """Takes cleaned text in pieces, and emits each chain of records, the earliest exception first."""
+
+    def __init__(self, emit: Callable[[list[Record]], None]) -> None:
+        self._emit = emit
+        self._chain: list[Record] = []
+        self._record: Record | None = None
+        self._in_message = False
+        self._message_length = 0
+        self._in_user_stack = False
+        self._heading: Record | None = None
+        self._traceback: list[Frame] = []
+        self._whole_traceback = False
+        self._frame: tuple[list[Frame], str, int | None, str | None] | None = None
+        self._loose_text = ""
+
+    def feed(self, text: str) -> None:
+        position = 0
+        for match in LANDMARK.finditer(text):
+            kind, start = KINDS[match.lastgroup or ""], match.start()
+            if kind in ("exception", "bare_frame"):
+                backwards = _NAME_BACKWARDS if kind == "exception" else _PATH_BACKWARDS
+                before = backwards.match(text[max(position, start - 300) : start][::-1])
+                start -= before.end() if before else 0
+            if kind not in _NEVER_QUOTED and self._is_quoted(kind, match[0], text[max(0, start - 40) : start]):
+                continue
+            self._text(text[position:start])
+            position = match.end()
+            getattr(self, f"_on_{kind}")(match, text[start:position])
+        self._text(text[position:])
+
+    def _is_quoted(self, kind: str, landmark: str, before: str) -> bool:
+        """Listings of source, and messages, hold text that only looks like a landmark."""
+        starts_line = before.rstrip(" \t").endswith("\n") or not before.strip()
+        if kind == "bare_frame":
+            return not starts_line and (self._in_compiler_message() or self._in_recompile())
+        if kind == "exception" and not landmark.endswith(":"):
+            return not starts_line or self._record is not None or not (self._traceback or self._frame)
+        return self._frame is not None and before.endswith(_SOURCE_BEFORE)
+
+    def close(self) -> None:
+        self._text(" ")
+        self._finish()
+        self._drop_heading()
+
+    def _text(self, text: str) -> None:
+        if self._frame is not None:
+            stack, file, line, function = self._frame
+            stack.append(Frame(file, line, function, text[:_LONGEST_LISTING]))
+            if len(stack) > _DEEPEST_STACK:
+                del stack[_DEEPEST_STACK // 2]
+            self._frame = None
+            if self._in_user_stack and len(text) > 3 * _LONGEST_LISTING:
+                self._in_user_stack = False
+        elif self._in_message and self._record is not None:
+            self._record.message += text[: _LONGEST_MESSAGE - len(self._record.message)]
+            self._message_length += len(text)
+            self._in_message = self._message_length < _LONGEST_QUOTATION
+        else:
+            self._loose_text = text[-_LONGEST_LISTING:]
+
+    def _finish(self) -> None:
+        record = self._record
+        self._record, self._in_message, self._in_user_stack = None, False, False
+        if record is None:
+            return
+        if record.kind is Kind.GRAPH_BREAK and not record.message.strip():
+            # Up to 2.5 the reason follows the stack, as an exception with a traceback of its own.
+            self._drop_heading()
+            self._heading = record
+            return
+        chain, self._chain = [*self._chain, record], []
+        self._emit(chain)
+
+    def _drop_heading(self) -> None:
+        if self._heading is not None:
+            self._emit([self._heading])
+            self._heading = None
+
+    def _begin(self, record: Record) -> None:
+        self._finish()
+        self._record, self._in_message, self._message_length, self._loose_text = record, True, 0, ""
+
+    def _begin_report(self, record: Record) -> None:
+        self._finish()
+        self._drop_heading()
+        self._begin(record)
+
+    def _in_compiler_message(self) -> bool:
+        record = self._record
+        return self._in_message and record is not None and record.from_compiler and record.kind is not Kind.RECOMPILE
+
+    def _in_recompile(self) -> bool:
+        is_open = self._in_message or self._in_user_stack
+        return is_open and self._record is not None and self._record.kind is Kind.RECOMPILE
+
+    def _add_frame(self, file: str, line: str | None, function: str | None) -> None:
+        if self._in_user_stack and self._record is not None:
+            stack = self._record.user_stack
+        else:
+            if self._record is not None:
+                self._finish()
+            stack = self._traceback
+        self._frame = (stack, file, int(line) if line else None, function)
+
+    def _on_frame(self, match: re.Match[str], text: str) -> None:
+        if self._in_compiler_message():
+            self._text(text)  # A message may quote frames, such as where a value came from.
+        else:
+            self._add_frame(*match.group("file", "line", "function"))
+
+    def _on_notebook_frame(self, match: re.Match[str], text: str) -> None:
+        self._add_frame(*match.group("notebook_file", "notebook_line", "notebook_function"))
+
+    def _on_summary_frame(self, match: re.Match[str], text: str) -> None:
+        self._add_frame(*match.group("summary_file", "summary_line", "summary_function"))
+
+    def _on_cell(self, match: re.Match[str], text: str) -> None:
+        self._add_frame(match["cell_file"], match["cell_line"], None)
+
+    def _on_old_cell(self, match: re.Match[str], text: str) -> None:
+        self._add_frame(text, None, None)
+
+    def _on_bare_frame(self, match: re.Match[str], text: str) -> None:
+        file = text[: len(text) - len(match[0])] + ".py"
+        if match["raised"] and self._record is not None:
+            # pytest names the innermost frame after the message.
+            self._record.traceback.append(Frame(file, int(match["bare_line"])))
+            self._in_message = self._in_user_stack = False
+        else:
+            self._in_user_stack = False
+            self._add_frame(file, match["bare_line"], match["bare_function"] or match["colab_function"])
+
+    def _on_traceback(self, match: re.Match[str], text: str) -> None:
+        self._finish()
+        self._traceback, self._whole_traceback = [], True
+
+    def _on_chain(self, match: re.Match[str], text: str) -> None:
+        if self._record is not None:
+            self._chain = [*self._chain[-_LONGEST_CHAIN:], self._record]
+        self._record, self._in_message, self._in_user_stack = None, False, False
+
+    def _on_exception(self, match: re.Match[str], text: str) -> None:
+        name = text.removesuffix(":")
+        wrapped = self._in_compiler_message() and not (
+            name.startswith("torch._dynamo.exc.") and self._has_said_something()
+        )
+        is_prose = name in ("Error", "Failed", "Missing", "Hit", "Resources", "Split") or not name[:1].isalpha()
+        if wrapped or is_prose:
+            self._text(text)
+            return
+        self._begin_exception(text, from_compiler=_COMPILER_EXCEPTION.search(name) is not None)
+
+    def _has_said_something(self) -> bool:
+        return self._record is not None and not self._record.message.rstrip().endswith(":")
+
+    def _begin_exception(self, text: str, from_compiler: bool) -> None:
+        self._finish()
+        record = self._heading or Record(Kind.EXCEPTION)
+        record.from_compiler = from_compiler or self._heading is not None
+        record.message, record.traceback, record.whole_traceback = text, self._traceback, self._whole_traceback
+        self._heading, self._traceback, self._whole_traceback = None, [], False
+        self._begin(record)
+
+    def _on_backend(self, match: re.Match[str], text: str) -> None:
+        if (
+            self._in_message
+            and self._record
+            and self._record.kind is Kind.EXCEPTION
+            and len(self._record.message) < 200
+        ):
+            self._record.from_compiler = True
+            self._text(text)
+        else:
+            self._begin_exception(text, from_compiler=True)
+
+    def _on_located_break(self, match: re.Match[str], text: str) -> None:
+        self._begin_report(Record(Kind.GRAPH_BREAK, site=Frame(match["break_file"], int(match["break_line"]))))
+
+    def _on_graph_break(self, match: re.Match[str], text: str) -> None:
+        if self._in_message and self._record and self._record.message.startswith("Graph break from"):
+            return
+        self._begin_report(Record(Kind.GRAPH_BREAK, "" if text.endswith(":") else text))
+
+    def _on_explanation(self, match: re.Match[str], text: str) -> None:
+        record = self._record
+        if self._in_message and record is not None and text not in record.message and record.kind is not Kind.RECOMPILE:
+            record.from_compiler = True
+            self._text(text)
+        elif text.startswith("Explanation") and self._in_compiler_message():
+            self._text(text)
+        else:
+            self._begin(Record(Kind.GRAPH_BREAK, text))
+
+    def _on_user_stack(self, match: re.Match[str], text: str) -> None:
+        if self._record is None or (self._record.user_stack and not self._in_user_stack):
+            # The paste starts after the exception's name, or a logger printed the message alone.
+            self._begin(Record(Kind.EXCEPTION, self._loose_text))
+        assert self._record is not None
+        self._record.from_compiler, self._record.user_stack = True, []
+        self._in_message, self._in_user_stack = False, True
+
+    def _on_skipped(self, match: re.Match[str], text: str) -> None:
+        self._finish()
+        self._drop_heading()
+        site = Frame(match["skipped_file"].strip(), int(match["skipped_line"]), match["skipped_function"])
+        self._heading = Record(Kind.EXCEPTION, site=site)
+
+    def _on_recompile(self, match: re.Match[str], text: str) -> None:
+        site = Frame(match["recompile_file"], int(match["recompile_line"]), match["recompile_function"])
+        self._begin_report(Record(Kind.RECOMPILE, site=site))
+
+    def _on_limit(self, match: re.Match[str], text: str) -> None:
+        self._begin_report(Record(Kind.RECOMPILE))
+
+    def _on_warning(self, match: re.Match[str], text: str) -> None:
+        self._begin(Record(Kind.WARNING, from_compiler=False))
+
+    def _on_notice(self, match: re.Match[str], text: str) -> None:
+        record = self._record
+        if self._in_message and record is not None and record.kind in (Kind.EXCEPTION, Kind.GRAPH_BREAK):
+            self._text(text)
+        else:
+            self._begin(Record(Kind.NOTICE, text, from_compiler=text.startswith("Backend")))
+
+    def _on_end(self, match: re.Match[str], text: str) -> None:
+        self._in_message = self._in_user_stack = False

@@ -1,0 +1,98 @@
+"""Many reports of the same thing become one finding."""
+
+from dataclasses import dataclass, field
+
+from torchweld.causes import Cause, Finding
+from torchweld.logs.decoding import LogError
+from torchweld.logs.diagnosis import ENVIRONMENT, Diagnosis, diagnose, surroundings
+from torchweld.logs.records import Record
+from torchweld.logs.summary import printable
+
+MOST_FINDINGS = 10_000
+_MOST_OTHER_MESSAGES = 3
+
+
+@dataclass
+class _Entry:
+    diagnosis: Diagnosis
+    evidence: tuple[str, ...]
+    count: int = 0
+    raised: bool = False
+    ranks: set[int] = field(default_factory=set)
+    other_messages: list[str] = field(default_factory=list)
+
+
+class Tally:
+    def __init__(self) -> None:
+        self._entries: dict[tuple[object, ...], _Entry] = {}
+
+    def add(self, chain: list[Record], rank: int | None) -> None:
+        diagnosis = diagnose(chain)
+        if diagnosis is None:
+            return
+        frame = diagnosis.frame
+        key = (diagnosis.cause, frame.file, frame.number) if frame else (diagnosis.cause, diagnosis.subject)
+        entry = self._entries.get(key)
+        if entry is None:
+            if len(self._entries) == MOST_FINDINGS:
+                raise LogError(
+                    f"the log has more than the limit of {MOST_FINDINGS} distinct findings; pass a part of it"
+                )
+            entry = self._entries[key] = _Entry(diagnosis, surroundings(chain))
+        elif diagnosis.subject == "limit":
+            entry.diagnosis = diagnosis
+        elif frame is None and len(entry.other_messages) < _MOST_OTHER_MESSAGES:
+            if diagnosis.message not in (entry.diagnosis.message, *entry.other_messages):
+                entry.other_messages.append(diagnosis.message)
+        entry.count += 1
+        entry.raised |= diagnosis.raised
+        if rank is not None:
+            entry.ranks.add(rank)
+
+    def findings(self) -> list[Finding]:
+        """What stopped the program comes before what slowed it, and a broken environment before all else."""
+        entries = _without_echoes(list(self._entries.values()))
+        entries.sort(
+            key=lambda entry: (
+                entry.diagnosis.cause is Cause.UNKNOWN,
+                not entry.raised,
+                not (entry.raised and entry.diagnosis.cause in ENVIRONMENT),
+            )
+        )
+        return [_finding(entry) for entry in entries]
+
+
+def _without_echoes(entries: list[_Entry]) -> list[_Entry]:
+    """Drop second reports that lack the line, and the errors of launchers that only pass a failure on."""
+    known = [entry for entry in entries if entry.diagnosis.cause is not Cause.UNKNOWN]
+    located = {(entry.diagnosis.cause, entry.diagnosis.subject) for entry in known if entry.diagnosis.frame}
+    located_causes = {cause for cause, _ in located}
+    located_subjects = {subject for _, subject in located}
+    explained_lines = {entry.diagnosis.frame[:2] for entry in known if entry.diagnosis.frame}
+    compiler_raised = any(entry.raised and entry.diagnosis.from_compiler for entry in known)
+
+    def is_echo(entry: _Entry) -> bool:
+        cause, frame, _, _, from_compiler, subject = entry.diagnosis
+        if cause is Cause.UNKNOWN:
+            return bool(known) and (frame is None or frame[:2] in explained_lines or not from_compiler)
+        if cause is Cause.NOT_A_COMPILE_BUG and not from_compiler and compiler_raised:
+            return True
+        return frame is None and (subject in located_subjects if subject else cause in located_causes)
+
+    return [entry for entry in entries if not is_echo(entry)]
+
+
+def _finding(entry: _Entry) -> Finding:
+    frame = entry.diagnosis.frame
+    source = frame.source if frame else None
+    return Finding(
+        entry.diagnosis.cause,
+        file=printable(frame.file) if frame else None,
+        line=frame.number if frame else None,
+        message=printable(entry.diagnosis.message) or "The log names the place but not the reason.",
+        count=entry.count,
+        function=printable(frame.function) if frame and frame.function else None,
+        source=printable(source) if source else None,
+        evidence=(*entry.evidence, *(f"also: {printable(message)}" for message in entry.other_messages)),
+        ranks=tuple(sorted(entry.ranks)),
+    )
