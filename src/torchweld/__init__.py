@@ -1,1 +1,42 @@
-"""torch.compile that finds what breaks it, repairs it, checks the result against eager and says what it did."""
+"""torch.compile that finds what breaks it, repairs it, checks the result against eager and says what it did.
+
+Importing this package does not import torch, so that reading a log stays quick.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+import torchweld.report as _report_package  # noqa: F401  Imported first, so that the function below keeps the name.
+from torchweld.errors import PlanError, WeldError
+
+if TYPE_CHECKING:
+    from torchweld import testing
+    from torchweld.engine.api import compile, freeze
+    from torchweld.logs import explain
+    from torchweld.report.document import Report
+
+__all__ = ["PlanError", "Report", "WeldError", "compile", "explain", "freeze", "report", "testing"]
+
+_HOMES = {"compile": "engine.api", "freeze": "engine.api", "explain": "logs", "Report": "report.document"}
+
+
+def report(compiled: Any) -> "Report":  # type: ignore[no-redef]
+    """What was found, repaired and checked: ``str()`` for people, ``.to_dict()`` for programs."""
+    from torchweld.engine.api import summarize
+    from torchweld.report.document import Report
+
+    return Report([summarize(compiled)])
+
+
+def __getattr__(name: str) -> Any:
+    if name == "testing":
+        return importlib.import_module("torchweld.testing")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'torchweld' has no attribute {name!r}")
+    import random
+
+    # Some of torch's modules draw from this stream as they load, and the program may have seeded it.
+    state = random.getstate()
+    globals()[name] = getattr(importlib.import_module(f"torchweld.{_HOMES[name]}"), name)
+    random.setstate(state)
+    return globals()[name]

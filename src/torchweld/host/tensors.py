@@ -10,6 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 flatten = _pytree.tree_flatten
 unflatten = _pytree.tree_unflatten
+TreeSpec = _pytree.TreeSpec
+require = torch._check
 dispatch_modes_active: Callable[[], int] = torch._C._len_torch_dispatch_stack
 without_dispatch_modes = _disable_current_modes
 
@@ -46,6 +48,14 @@ def storage_key(tensor: torch.Tensor) -> int:
         return parts[0].untyped_storage()._cdata if parts else id(tensor)
     except (RuntimeError, NotImplementedError):
         return id(tensor)
+
+
+def copy_with_layout(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy with the same strides, gaps and repeats included."""
+    if not tensor.numel():
+        return tensor.detach().clone()
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.detach().as_strided((extent,), (1,)).clone().as_strided(tensor.shape, tensor.stride()).detach()
 
 
 @contextmanager

@@ -1,25 +1,30 @@
 """Saving tensors just before they are overwritten."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 
 from torchweld.host.tensors import OperatorWatch, plain_tensors, set_version, storage_key, version
+from torchweld.observe.streams import random_streams_kept
 
 
 class SavedTensor:
     """A tensor's values and version, put back so that a pending backward notices nothing."""
 
-    __slots__ = ("_values", "_version", "tensor")
+    __slots__ = ("_memory", "_values", "_version", "tensor")
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor, self._version = tensor, version(tensor)
         with plain_tensors():
-            self._values = _without_repeats(tensor.detach()).clone()
+            self._memory = tensor.detach()
+            self._values = _without_repeats(self._memory).clone()
 
     def restore(self) -> None:
         with plain_tensors(), torch.inference_mode(self.tensor.is_inference()), torch.no_grad():
-            _without_repeats(self.tensor.detach()).copy_(self._values)
+            _without_repeats(self._memory).copy_(self._values)
+            if storage_key(self.tensor) != storage_key(self._memory) or self.tensor.shape != self._memory.shape:
+                self.tensor.data = self._memory
         set_version(self.tensor, self._version)
 
 
@@ -56,6 +61,10 @@ class WriteJournal(OperatorWatch):
                 if id(tensor) not in self._saved:
                     self._saved[id(tensor)] = SavedTensor(tensor)
 
+    @property
+    def written(self) -> list[torch.Tensor]:
+        return [saved.tensor for saved in self._saved.values()]
+
     def wrote_to(self, value: object) -> bool:
         return id(value) in self._saved
 
@@ -63,3 +72,15 @@ class WriteJournal(OperatorWatch):
         for saved in reversed(self._saved.values()):
             saved.restore()
         self._saved.clear()
+
+
+@contextmanager
+def writes_undone(watched: Iterable[object] = ()) -> Iterator[WriteJournal]:
+    """Run operators, and leave the watched tensors and the random streams as they were."""
+    journal = WriteJournal(watched)
+    with random_streams_kept():
+        try:
+            with journal:
+                yield journal
+        finally:
+            journal.restore()

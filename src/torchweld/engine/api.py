@@ -1,0 +1,118 @@
+"""The functions that users call."""
+
+import functools
+import inspect
+import os
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from torchweld.engine.program import Program, Settings
+from torchweld.engine.summary import Summary
+from torchweld.engine.wrappers import name_of, program_of, unwelded, weld_function, weld_module
+from torchweld.host.backends import Backend
+from torchweld.host.modes import uncompiled
+from torchweld.host.tracer import default_backend, recompile_limit_setting
+
+_torch_compile = torch.compile
+
+
+def compile(
+    model: Any = None,
+    *,
+    fullgraph: bool = False,
+    dynamic: bool | None = None,
+    backend: str | Callable[..., Any] | None = None,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    disable: bool = False,
+    name: str | None = None,
+    recompile_limit: int | None = None,
+    plan: str | os.PathLike[str] | None = None,
+    verify: bool | int = True,
+    **other_torch_options: Any,
+) -> Any:
+    """``torch.compile``, which repairs what breaks it and checks the result against eager.
+
+    Every argument of ``torch.compile`` keeps its meaning, and both decorator forms work.
+
+    Args:
+        fullgraph: repair, and raise ``WeldError`` if one graph is out of reach.
+        name: the program's name in reports and plans.
+        recompile_limit: the most variants of one region.
+        plan: a TOML file that keeps the repairs, so that the next run needs no search.
+        verify: True checks each variant before it is trusted, a number also checks every so many calls,
+            and False checks nothing.
+    """
+    if unknown := other_torch_options.keys() - inspect.signature(_torch_compile).parameters.keys():
+        raise TypeError(f"compile() got an unexpected keyword argument {min(unknown)!r}")
+    if not isinstance(verify, int) or verify < 0:
+        raise ValueError(f"verify must be True, False or a number of calls, not {verify!r}")
+    if recompile_limit is not None and recompile_limit < 1:
+        raise ValueError(f"recompile_limit must be at least 1, not {recompile_limit!r}")
+    settings = Settings(
+        Backend(default_backend() if backend is None else backend, mode, options, dynamic),
+        fullgraph=fullgraph,
+        verify=verify,
+        plan=None if plan is None else os.path.abspath(os.path.expanduser(plan)),
+        most_variants=recompile_limit or recompile_limit_setting(),
+        disabled=disable,
+        name=name,
+    )
+    return functools.partial(weld, settings=settings) if model is None else weld(model, settings)
+
+
+def weld(model: Any, settings: Settings) -> Any:
+    if not callable(model):
+        raise TypeError(f"torchweld.compile takes a module or a function, not a {type(model).__name__}")
+    model = uncompiled(unwelded(model))
+    return weld_module(model, settings) if isinstance(model, torch.nn.Module) else weld_function(model, settings)
+
+
+def freeze(compiled: Any) -> None:
+    """Search and compile no more. A call that no variant serves runs eager."""
+    _program(compiled).freeze()
+
+
+def summarize(compiled: Any) -> Summary:
+    return _program(compiled).summary()
+
+
+def _program(compiled: Any) -> Program:
+    if (program := program_of(compiled)) is None:
+        raise TypeError(f"expected what torchweld.compile returned, not a {type(compiled).__name__}")
+    return program
+
+
+@contextmanager
+def adopt_torch_compile(plan: os.PathLike[str] | str | None = None) -> Iterator[Callable[[], list[Summary]]]:
+    """Make ``torch.compile`` and ``nn.Module.compile`` mean torchweld. Yields a function that sums up each program."""
+    programs: list[Program] = []
+    names: Counter[str] = Counter()
+    before = torch.compile
+
+    def adopted(model: Any, **options: Any) -> Any:
+        name = options.pop("name", None) or name_of(unwelded(model))
+        names[name] += 1
+        compiled = compile(model, **options, plan=plan, name=name if names[name] == 1 else f"{name}#{names[name]}")
+        programs.append(_program(compiled))
+        return compiled
+
+    def stand_in(model: Any = None, **options: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return model if model is not None else lambda function: function
+        # torch compiles some of its own operators, and relies on how that is done.
+        caller = str(sys._getframe(1).f_globals.get("__name__"))
+        if caller.startswith("torch.") and caller != "torch.nn.modules.module":
+            return before(model, **options)
+        return functools.partial(adopted, **options) if model is None else adopted(model, **options)
+
+    torch.compile = stand_in
+    try:
+        yield lambda: [program.summary() for program in programs if program.context.calls]
+    finally:
+        torch.compile = before

@@ -1,0 +1,26 @@
+"""What all regions of one program share."""
+
+from dataclasses import dataclass, field
+
+from torchweld.engine.graph_call import Tally
+from torchweld.engine.ledger import Ledger
+from torchweld.host.backends import Backend
+from torchweld.plan.entry import Site
+
+
+@dataclass
+class Context:
+    backend: Backend
+    ledger: Ledger
+    verify: bool = True
+    spot_check_every: int = 0
+    fullgraph: bool = False
+    most_variants: int = 8
+    frozen: bool = False
+    refused: set[tuple[str, Site | None]] = field(default_factory=set)
+    """Repairs that no region may use."""
+    tally: Tally = field(default_factory=Tally)
+    calls: int = 0
+    learning_steps: int = 0
+    """Searches and checks so far. A call that adds none is a steady call."""
+    misses: int = 0

@@ -1,0 +1,44 @@
+"""From Dynamo's exception to an obstacle with a cause and plain words."""
+
+import re
+
+from torchweld.causes import Cause, classify
+from torchweld.host.cursor import Declined
+from torchweld.host.hooks import raised_by_program
+from torchweld.host.places import Frame
+from torchweld.repairs.base import Obstacle
+from torchweld.repairs.fence import Communication
+
+_LONGEST = 240
+
+
+class GraphRaises(Exception):
+    """The captured graph raises on the call's own inputs, as eager then does."""
+
+
+def diagnose(error: BaseException, frames: tuple[Frame, ...]) -> Obstacle:
+    chain = list(_chain(error))
+    if (ours := next((e for e in chain if isinstance(e, (Declined, GraphRaises))), None)) is not None:
+        causes = {Communication: Cause.DISTRIBUTED, GraphRaises: Cause.NOT_A_COMPILE_BUG}
+        return Obstacle(causes.get(type(ours), Cause.SIDE_EFFECT), str(ours), frames, str(ours))
+    detail = f"{type(error).__name__}: {error}".partition("\nfrom user code:")[0]
+    cause = Cause.NOT_A_COMPILE_BUG if raised_by_program(error) else classify(detail)
+    if cause is Cause.UNKNOWN and frames:
+        cause = Cause.UNTRACEABLE_PYTHON
+    return Obstacle(cause, _plain(str(error)) or type(error).__name__, frames, detail)
+
+
+def _chain(error: BaseException | None) -> list[BaseException]:
+    chain: list[BaseException] = []
+    while error is not None and not any(error is seen for seen in chain):
+        chain.append(error)
+        error = getattr(error, "inner_exception", None) or error.__cause__ or error.__context__
+    return chain
+
+
+def _plain(text: str) -> str:
+    """The one sentence of Dynamo's text that says what it met."""
+    explained = re.search(r"Explanation: (.+)", text)
+    line = explained[1] if explained and explained[1].strip() else next(iter(text.strip().splitlines()), "")
+    line = re.sub(r" at 0x[0-9a-f]+", "", re.split(r"(?<=[\w`)]\.) (?=[A-Z])", line.strip())[0]).rstrip(".")
+    return line if len(line) <= _LONGEST else line[: _LONGEST - 1] + "…"

@@ -1,0 +1,139 @@
+"""What Dynamo's rewritten entry function calls in place of the graph."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from torchweld.host.graph_inputs import python_floats
+from torchweld.host.modes import is_checkpoint_signal, modes_kept, unobserved
+from torchweld.host.tensors import storage_key
+from torchweld.observe.journal import SavedTensor, writes_undone
+from torchweld.repairs.base import Miss
+from torchweld.verify.call_check import CallCheck
+from torchweld.verify.graph_run import stand_ins
+
+_CHEAP_TO_SAVE = 4 << 20
+"""Bytes of written inputs that are saved on every call, so that eager can still raise the user's own error."""
+
+
+class Unchecked(Exception):
+    """The call brings a size or a number of a kind that the variant was not checked with. Nothing has run."""
+
+
+class Unfit(Exception):
+    """The call's tensors overlap in another way than the variant was compiled for. Nothing has run."""
+
+
+class Failed(Miss):
+    """The graph raised, and what it did has been taken back."""
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__()
+        self.error = error
+
+
+class Tally:
+    """Counts the graphs that run in one call of a program."""
+
+    def __init__(self) -> None:
+        self.graphs = 0
+        self.measuring: Any = None
+
+
+class GraphCall:
+    def __init__(self, graph: GraphModule, inputs: Sequence[Any], has_status: bool, tally: Tally) -> None:
+        self.graph, self._has_status, self._tally = graph, has_status, tally
+        self.compiled: Callable[..., Any] = graph.forward
+        self.graphs = 1
+        self.trial: CallCheck | None = None
+        self.written: list[int] = []
+        self.draws = False
+        self.operators = sum(isinstance(n.meta.get("example_value"), torch.Tensor) for n in graph.graph.nodes if n.args)
+        self.plain_operators = self.sealed_operators = 0
+        self._repeatable = True
+        self._tensors = [i for i, value in enumerate(inputs) if _may_overlap(value)]
+        self._overlap: Any = None
+        self._floats = python_floats(graph)
+        self._integers = [i for i, value in enumerate(inputs) if type(value) is int]
+        self._checked_with: dict[int, Any] = {}
+
+    def learn(self, inputs: Sequence[Any], may_miss: bool) -> None:
+        """Run the graph once, to see which inputs it writes and whether it draws random numbers."""
+        given = stand_ins(inputs)[0]
+        with modes_kept(), unobserved(), writes_undone(given) as journal:
+            self.graph(*given)
+            self.written = [position for position, value in enumerate(given) if journal.wrote_to(value)]
+        self.draws, self.operators = journal.drew_random, journal.operators
+        size = sum(inputs[position].numel() * inputs[position].element_size() for position in self.written)
+        self._repeatable = may_miss or size <= _CHEAP_TO_SAVE
+        if self.written:
+            self._overlap = self._overlap_of(inputs)
+
+    def cannot_repeat(self) -> None:
+        """The graph communicates, so eager cannot answer once it has started."""
+        self._repeatable = False
+
+    def writes_into_autograd(self, inputs: Sequence[Any]) -> bool:
+        """Writing to a tensor that has a history changes that history, which no saved copy can restore."""
+        return torch.is_grad_enabled() and any(inputs[position].grad_fn is not None for position in self.written)
+
+    def checked(self, inputs: Sequence[Any], first: bool) -> None:
+        """Sizes are checked at two values, and so is each float, which a compiler may bake in by mistake."""
+        numbers = self._numbers(inputs, [*self._integers, *self._floats] if first else self._checked_with)
+        if not first:
+            same = {position: n for position, n in numbers.items() if n == self._checked_with[position]}
+            sizes_varied = any(position not in same for position in numbers if position in self._integers)
+            numbers = {p: n for p, n in same.items() if p in self._floats or not sizes_varied}
+        self._checked_with = numbers
+
+    def has_new_numbers(self, inputs: Sequence[Any]) -> bool:
+        return self._numbers(inputs, self._checked_with) != self._checked_with
+
+    def _numbers(self, inputs: Sequence[Any], positions: Any) -> dict[int, Any]:
+        return {p: inputs[p].tolist() if p in self._floats else inputs[p] for p in positions}
+
+    def _overlap_of(self, inputs: Sequence[Any]) -> list[Any]:
+        written = {storage_key(inputs[position]): position for position in self.written}
+        shared = [(p, written[key]) for p in self._tensors if (key := storage_key(inputs[p])) in written]
+        return [(p, q, inputs[p].storage_offset(), inputs[q].storage_offset()) for p, q in shared if p != q]
+
+    def __call__(self, *inputs: Any) -> Any:
+        if self.written and self._overlap_of(inputs) != self._overlap:
+            raise Unfit
+        trial = self.trial
+        if trial is not None and trial.thread == threading.get_ident():
+            return self._outputs(lambda *given: trial.run_graph(self.graph, given, self.written), inputs, ())
+        if self._checked_with and self.has_new_numbers(inputs):
+            raise Unchecked
+        tally = self._tally
+        tally.graphs += self.graphs
+        run = self.compiled if tally.measuring is None else tally.measuring.around(self)
+        if not self._repeatable:
+            return run(*inputs)
+        if not self.written:
+            return self._outputs(run, inputs, ())
+        return self._outputs(run, inputs, [SavedTensor(inputs[position]) for position in self.written])
+
+    def _outputs(self, run: Callable[..., Any], inputs: Sequence[Any], saved: Sequence[SavedTensor]) -> Any:
+        try:
+            outputs = run(*inputs)
+            if not self._has_status:
+                return outputs
+            if status := outputs[-1].tolist():
+                raise Miss(status=status)
+            return outputs[:-1]
+        except Exception as error:
+            if is_checkpoint_signal(error):
+                raise
+            for tensor in reversed(saved):
+                tensor.restore()
+            if isinstance(error, Miss):
+                raise
+            raise Failed(error) from None
+
+
+def _may_overlap(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.layout is torch.strided

@@ -1,0 +1,91 @@
+"""A program's record: the repairs that stand, their findings, and the plan file that keeps them."""
+
+import sys
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from torchweld.causes import Finding
+from torchweld.engine.rank import rank
+from torchweld.plan.entry import Entry, Site
+from torchweld.plan.file import PlanFile
+from torchweld.repairs.base import Obstacle
+
+_REGION = "region"
+
+
+class Ledger:
+    def __init__(self, name: str, plan: PlanFile | None) -> None:
+        self.name, self._plan = name, plan
+        self._entries: dict[Entry, None] = dict.fromkeys((plan and plan.entries(name)) or ())
+        self._carried: dict[Entry, None] = {}
+        self._stale: set[Entry] = set()
+        self.findings: dict[Any, Finding] = {}
+        self.obstacles: dict[Entry, Obstacle] = {}
+        self.checked: dict[str, None] = {}
+        self.unchecked: dict[str, None] = {}
+        self.notes: dict[str, None] = {}
+        self.traces = 0
+        self.seconds = 0.0
+        self._announced = False
+
+    def entries_for(self, region: str) -> list[Entry]:
+        """An entry with a site holds wherever its function is traced, and one without in a single region."""
+        entries = [*self._entries, *self._carried]
+        return list(dict.fromkeys(_without_region(e) for e in entries if e.get(_REGION) in (None, region)))
+
+    def fenced_lines(self, site: Site, owner: str) -> set[int] | None:
+        """The lines, counted from its first, at which a function is known to be split."""
+        named = [e for e in self._entries if e.repair == "fence" and str(e.site) == str(site) and e.get("owner") == owner]
+        current = [e for e in named if e.site and e.site.source_hash == site.source_hash]
+        if not site.function.endswith("<lambda>"):
+            self.found_stale(entry for entry in named if entry not in current)
+        return {entry.site.line for entry in current if entry.site} if current else None
+
+    def carry(self, entries: Iterable[Entry]) -> None:
+        """Entries that held up to an obstacle, and are likely to hold in the regions round it."""
+        self._carried.update(dict.fromkeys(entries))
+
+    def accept(self, region: str, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            if entry.site is None or entry.repair == "contain":
+                entry = Entry.of(entry.repair, entry.cause, entry.site, **{**dict(entry.parameters), _REGION: region})
+            self._entries[entry] = None
+
+    def withdraw(self, entry: Entry) -> None:
+        for known in [known for known in self._entries if _without_region(known) == entry]:
+            del self._entries[known]
+        self._carried.pop(entry, None)
+        self.findings.pop(entry, None)
+
+    def found_stale(self, entries: Iterable[Entry]) -> None:
+        for entry in list(entries):
+            if entry not in self._stale:
+                self._stale.add(entry)
+                self.withdraw(entry)
+                note = f"the plan's {entry.repair} entry for {entry.site} is stale, as its source has changed"
+                self.notes[f"{note}; it was searched anew"] = None
+                _say(f"{note}; searching anew")
+
+    def note_finding(self, key: Any, finding: Finding) -> Finding:
+        known = self.findings.setdefault(key, replace(finding))
+        known.count = max(known.count, finding.count)
+        return known
+
+    def commit(self) -> None:
+        if self._plan is not None:
+            self._plan.save(self.name, list(self._entries))
+        repaired = [finding for finding in self.findings.values() if finding.repair]
+        if repaired and not self._announced:
+            self._announced = True
+            repairs = ", ".join(dict.fromkeys(str(finding.repair) for finding in repaired))
+            _say(f"repaired {self.name} ({repairs}); torchweld.report() has the details")
+
+
+def _without_region(entry: Entry) -> Entry:
+    return replace(entry, parameters=tuple(item for item in entry.parameters if item[0] != _REGION))
+
+
+def _say(text: str) -> None:
+    if rank() == 0 and sys.stderr is not None:
+        print(f"torchweld: {text}", file=sys.stderr)

@@ -1,0 +1,217 @@
+"""Tracing, repairing and tracing again, until a call is one graph or nothing more helps."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.fx import GraphModule
+
+from torchweld.contain import CompiledGraph, compile_graph
+from torchweld.engine.context import Context
+from torchweld.engine.diagnosis import GraphRaises, diagnose
+from torchweld.engine.graph_call import GraphCall
+from torchweld.engine.progress import progress
+from torchweld.engine.variant import Variant
+from torchweld.host import graph_inputs
+from torchweld.host.cursor import Declined
+from torchweld.host.hooks import Listener
+from torchweld.host.modes import modes_kept, unobserved
+from torchweld.host.oracle import Oracle
+from torchweld.host.tracer import TraceFailure, Tracer
+from torchweld.observe.journal import writes_undone
+from torchweld.observe.streams import random_streams_kept
+from torchweld.plan.entry import Entry
+from torchweld.repairs import REPAIRS
+from torchweld.repairs.base import Attempt, Memory, Obstacle, Repair
+from torchweld.repairs.twins import Twins
+
+_MOST_TRACES = 80
+_MOST_PROPOSALS = 8
+"""For one obstacle, from one repair."""
+_MOST_SECONDS = 300
+_FEWEST_OPERATORS = 3
+"""Below this, entering a graph costs more than it saves."""
+
+
+@dataclass
+class Blocked:
+    obstacle: Obstacle
+    attempt: Attempt
+    reasons: list[str] = field(default_factory=list)
+    """Why repairs declined."""
+
+
+class TooSmall:
+    """There is nothing worth compiling."""
+
+
+Outcome = Variant | Blocked | TooSmall
+
+
+class _NotWorthIt(Exception):
+    pass
+
+
+class Search:
+    """The searches of one region. Each starts from the entries that the earlier ones accepted."""
+
+    def __init__(self, context: Context, name: str, is_root: bool, on_stale: Callable[[Any], None]) -> None:
+        self._context, self._name, self._is_root, self._on_stale = context, name, is_root, on_stale
+        self._tracer = Tracer(context.backend.dynamic)
+        self.memory = Memory(refused=set(context.refused))
+        self._rejected: set[Entry] = set()
+        self._last_entries: list[Entry] = []
+        self.distrust = False
+
+    def reject(self, entry: Entry) -> None:
+        self._rejected.add(entry)
+        self._context.ledger.withdraw(entry)
+
+    def run(self, fn: Any, args: Any, kwargs: Any, obstacle: Obstacle | None = None) -> Outcome:
+        """``obstacle``: a place that traces, but wrongly, and must be answered before anything is compiled."""
+        start = time.monotonic()
+        self._deadline, self._traces = start + _MOST_SECONDS, 0
+        with progress(f"torchweld: tracing {self._name}") as self._say, random_streams_kept(), modes_kept(), unobserved():
+            try:
+                return self._run(lambda entries: self._trace(fn, args, kwargs, entries), obstacle)
+            finally:
+                self._context.ledger.seconds += time.monotonic() - start
+
+    def survey(self, fn: Any, args: Any, kwargs: Any, listener: Listener) -> None:
+        """Trace for a listener's sake, and compile nothing."""
+        with modes_kept(), unobserved():
+            self._trace(fn, args, kwargs, self._last_entries, listener)
+
+    def _run(self, trace: Callable[[list[Entry]], Outcome], obstacle: Obstacle | None) -> Outcome:
+        ledger = self._context.ledger
+        entries = [entry for entry in ledger.entries_for(self._name) if entry not in self._rejected]
+        outcome = Blocked(obstacle, Attempt(entries, self.memory)) if obstacle else trace(entries)
+        reasons: list[str] = []
+        while isinstance(outcome, Blocked) and self._traces < _MOST_TRACES and time.monotonic() < self._deadline:
+            declined = outcome.attempt.declined
+            if declined is not None:
+                # An entry from the plan, or from another call, does not hold for this one.
+                self._rejected.add(declined[0])
+                if declined[0] in entries:
+                    entries.remove(declined[0])
+                outcome = trace(entries)
+                continue
+            reasons = []
+            for entry in self._proposals(outcome.obstacle, entries):
+                self._say(f"torchweld: trying to {entry.repair} in {self._name}")
+                ledger.obstacles[entry] = outcome.obstacle
+                wider = [other for other in entries if not _encloses(entry, other)] + [entry]
+                result = trace(wider)
+                if not isinstance(result, Blocked) or _got_past(entry, outcome, result):
+                    entries, outcome = wider, result
+                    break
+                self._rejected.add(entry)
+                if result.attempt.declined:
+                    reasons.append(f"{entry.repair} declines: {result.attempt.declined[1]}")
+            else:
+                break
+        if isinstance(outcome, Blocked):
+            outcome.reasons = reasons
+            ledger.carry([entry for entry in entries if entry.site and entry in outcome.attempt.acts])
+        return outcome
+
+    def _proposals(self, obstacle: Obstacle, entries: list[Entry]) -> Iterator[Entry]:
+        for repair in REPAIRS:
+            if (repair.name, None) in self.memory.refused:
+                continue
+            fresh = (e for e in repair.propose(obstacle) if e not in self._rejected and e not in entries)
+            for _, entry in zip(range(_MOST_PROPOSALS), fresh, strict=False):
+                if self._traces >= _MOST_TRACES or time.monotonic() > self._deadline:
+                    return
+                yield entry
+
+    def _trace(self, fn: Any, args: Any, kwargs: Any, entries: list[Entry], survey: Listener | None = None) -> Outcome:
+        context = self._context
+        self._traces += 1
+        context.ledger.traces += 1
+        self._last_entries = list(entries)
+        attempt = Attempt(list(entries), self.memory, context.ledger.obstacles)
+        repairs = [repair(attempt) for repair in REPAIRS]
+        built: list[Any] = [None, None]
+        small: list[bool] = []
+
+        def compiler(graph: GraphModule, examples: list[Any], inputs: list[Any]) -> Callable[..., Any]:
+            try:
+                if survey is not None:
+                    raise _NotWorthIt
+                built[:] = self._compile(graph, examples, inputs, attempt, repairs)
+            except _NotWorthIt:
+                small.append(True)
+                raise
+            return built[0]
+
+        scope = {"fn": fn, "args": args, "kwargs": kwargs, "hoisted": [], "deferred": []}
+        listeners = [Twins(attempt, repairs), *repairs, *filter(None, [survey])]
+        try:
+            with random_streams_kept():
+                captured = self._tracer.trace(scope, listeners, Oracle(writes_undone), compiler, attempt.settings)
+        except TraceFailure as failure:
+            return TooSmall() if small else Blocked(diagnose(failure.error, failure.frames), attempt)
+        finally:
+            context.ledger.found_stale(attempt.stale)
+        if built[0] is None:
+            return TooSmall()
+        graph_inputs.release_inputs(built[0].graph)
+        variant = Variant(captured, attempt, *built)
+        captured.on_stale(lambda: self._on_stale(variant))
+        return variant
+
+    def _compile(
+        self, graph: GraphModule, examples: list[Any], inputs: list[Any], attempt: Attempt, repairs: list[Repair]
+    ) -> tuple[GraphCall, CompiledGraph]:
+        context = self._context
+        for repair in repairs:
+            repair.prepare(graph)
+        graph_inputs.forget_frames(graph)
+        call = GraphCall(graph, inputs, attempt.status is not None, context.tally)
+        attempt.communicates |= graph_inputs.communicates(graph, inputs)
+        may_miss = bool(attempt.branches or attempt.guesses or attempt.has_seals)
+        if attempt.communicates:
+            call.cannot_repeat()
+        else:
+            try:
+                call.learn(inputs, may_miss or graph_inputs.has_runtime_tests(graph))
+            except Exception as error:
+                raise GraphRaises(f"{type(error).__name__}: {error}") from None
+        if may_miss and (attempt.communicates or call.writes_into_autograd(inputs)):
+            self.memory.refused |= {("assume", None), ("seal", None)}
+            guess = next(entry for entry in attempt.acts if entry.repair in ("assume", "seal"))
+            attempt.declined = guess, "a miss could not be taken back"
+            raise Declined(attempt.declined[1])
+        if not self._is_root and call.operators < _FEWEST_OPERATORS:
+            raise _NotWorthIt
+        self._say(f"torchweld: compiling {self._name}")
+        compiled = compile_graph(
+            graph,
+            examples,
+            inputs if context.verify and not attempt.communicates else None,
+            context.backend,
+            known=[entry for entry in attempt.entries if entry.repair == "contain"],
+            progress=lambda text: self._say(f"torchweld: {text}"),
+            distrust=self.distrust,
+        )
+        call.compiled, call.graphs = compiled.run, compiled.graphs
+        call.plain_operators, call.sealed_operators = compiled.plain_nodes, attempt.sealed_operators
+        return call, compiled
+
+
+def _got_past(entry: Entry, before: Blocked, after: Blocked) -> bool:
+    if after.attempt.declined is not None or entry not in after.attempt.acts:
+        return False
+    if after.obstacle.identity == before.obstacle.identity:
+        return False
+    # A stand-in that itself fails to trace has repaired nothing.
+    return after.attempt.unfinished != entry
+
+
+def _encloses(outer: Entry, inner: Entry) -> bool:
+    a, b = outer.get("span"), inner.get("span")
+    if not (isinstance(a, tuple) and isinstance(b, tuple) and outer.site and inner.site) or outer.get("form") == "call":
+        return False
+    return str(outer.site) == str(inner.site) and a[:2] <= b[:2] and b[2:] <= a[2:]

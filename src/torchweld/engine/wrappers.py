@@ -1,0 +1,147 @@
+"""What ``torchweld.compile`` returns: a function for a function, and a module for a module."""
+
+import copy
+import functools
+import weakref
+from collections.abc import Callable, Mapping
+from types import MethodType
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from torchweld.engine.program import Program, Settings
+
+_PREFIX = "_orig_mod."
+_PROGRAM = "_torchweld_program"
+
+
+def name_of(program: Any) -> str:
+    target = getattr(program, "__self__", None)
+    if isinstance(target, torch.nn.Module):
+        return f"{type(target).__name__}.{program.__name__}".removesuffix("._call_impl")
+    named = program if hasattr(program, "__qualname__") else getattr(program, "func", type(program))
+    return str(getattr(named, "__qualname__", type(program).__name__)).replace(".<locals>", "")
+
+
+def weld_function(function: Callable[..., Any], settings: Settings) -> Callable[..., Any]:
+    program = Program(name_of(function), settings)
+
+    @functools.wraps(function, updated=())
+    def welded(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return function(*args, **kwargs)
+        return program(function, args, kwargs)
+
+    setattr(welded, _PROGRAM, (program, weakref.ref(welded)))
+    return welded
+
+
+class WeldedModule:
+    """Mixed in ahead of a module's class. The instance shares the original's ``__dict__``.
+
+    So parameters, hooks and ``state_dict`` keys are the original's own, and inherited methods such as
+    ``generate()`` reach the compiled call through ``self``, while the original stays as it was.
+    """
+
+    __slots__ = ()
+    _orig_mod: Any
+    _torchweld_program: Program
+    _torchweld_forward: Any
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Libraries that register their subclasses must not hear of this one."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._torchweld_forward is not None:
+            return torch.nn.Module.__call__(self, *args, **kwargs)
+        if is_dynamo_compiling():
+            return self._orig_mod(*args, **kwargs)
+        return self._torchweld_program(self._orig_mod, args, kwargs)
+
+    @property
+    def forward(self) -> Any:
+        if self._torchweld_forward is not None:
+            return self._torchweld_forward
+        original = self._orig_mod.forward
+        if is_dynamo_compiling():
+            return original
+        program = self._torchweld_program
+
+        def forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return program(original, args, kwargs)
+
+        # Callers read a model's signature to learn which inputs it takes.
+        if isinstance(original, MethodType):
+            return MethodType(functools.wraps(original.__func__, updated=())(forward), self)
+        return functools.wraps(original, updated=())(functools.partial(forward, self))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A wrapper round this forward, put on the original, would call itself.
+        if name == "forward":
+            object.__setattr__(self, "_torchweld_forward", value)
+        else:
+            setattr(self._orig_mod, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if name == "forward":
+            object.__setattr__(self, "_torchweld_forward", None)
+        else:
+            delattr(self._orig_mod, name)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any, **options: Any) -> None:
+        for key in [key for key in state if key.startswith(prefix + _PREFIX)]:
+            state[prefix + key.removeprefix(prefix + _PREFIX)] = state.pop(key)
+        self._orig_mod._load_from_state_dict(state, prefix, *rest, **options)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        renamed = copy.copy(state_dict)
+        if any(key.startswith(_PREFIX) for key in state_dict):
+            renamed = dict(state_dict) if not isinstance(renamed, dict) else renamed
+            torch.nn.modules.utils.consume_prefix_in_state_dict_if_present(renamed, _PREFIX)
+        return self._orig_mod.load_state_dict(renamed, *args, **kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return weld_module, (self._orig_mod, self._torchweld_program.settings)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return weld_module(copy.deepcopy(self._orig_mod, memo), self._torchweld_program.settings)
+
+
+_classes: "weakref.WeakValueDictionary[int, type]" = weakref.WeakValueDictionary()
+
+
+def weld_module(module: torch.nn.Module, settings: Settings) -> Any:
+    base = type(module)
+    cls = _classes.get(id(base))
+    if cls is None:
+        fields = {
+            "__slots__": ("_orig_mod", _PROGRAM, "_torchweld_forward"),
+            "__module__": base.__module__,
+            "__qualname__": base.__qualname__,
+            "__doc__": base.__doc__,
+        }
+        cls = _classes[id(base)] = type.__new__(type(base), base.__name__, (WeldedModule, base), fields)
+    welded: Any = object.__new__(cls)
+    object.__setattr__(welded, "__dict__", module.__dict__)
+    object.__setattr__(welded, "_orig_mod", module)
+    object.__setattr__(welded, _PROGRAM, Program(base.__name__, settings))
+    object.__setattr__(welded, "_torchweld_forward", None)
+    return welded
+
+
+def program_of(compiled: Any) -> Program | None:
+    if isinstance(compiled, WeldedModule):
+        return compiled._torchweld_program
+    if isinstance(compiled, torch.nn.Module):
+        return program_of(getattr(compiled, "_compiled_call_impl", None) or vars(compiled).get("forward"))
+    program, _ = getattr(getattr(compiled, "__func__", compiled), "__dict__", {}).get(_PROGRAM, (None, None))
+    return program
+
+
+def unwelded(compiled: Any) -> Any:
+    if isinstance(compiled, WeldedModule):
+        return compiled._orig_mod
+    # functools.wraps copies the mark on to other decorators' wrappers.
+    _, wrapper = getattr(compiled, "__dict__", {}).get(_PROGRAM, (None, None))
+    return compiled.__wrapped__ if wrapper is not None and wrapper() is compiled else compiled

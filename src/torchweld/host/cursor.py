@@ -1,0 +1,364 @@
+"""What a repair may see and do at the instruction that Dynamo is tracing."""
+
+import itertools
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from types import CodeType
+from typing import Any
+
+import sympy
+import torch
+from torch._dynamo import guards, source, variables
+from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables.builder import SourcelessBuilder, VariableBuilder
+from torch._dynamo.variables.lazy import LazyVariableTracker
+from torch._dynamo.variables.misc import StringFormatVariable
+from torch._dynamo.variables.tensor import NumpyNdarrayVariable, SymNodeVariable
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from torchweld.host.oracle import Oracle
+from torchweld.host.places import Frame, is_infrastructure
+
+Value = Any
+"""Dynamo's stand-in for a Python value."""
+Scope = dict[str, Any]
+"""The arguments of an entry function, by name."""
+Recipe = Callable[[Scope], Any]
+"""Computes a value before the graph runs, from the entry's arguments."""
+
+HOISTED, DEFERRED = "hoisted", "deferred"
+
+
+class Declined(Exception):
+    """A repair cannot be sure of itself here."""
+
+
+def source_name(origin: Any) -> str:
+    return origin.name() if callable(origin.name) else origin.name
+
+
+def reader(origin: Any, namespace: dict[str, Any]) -> Recipe:
+    """Reads a source. The text is Dynamo's own path from the arguments, as in its guards."""
+    helpers = guards._get_closure_vars() if hasattr(guards, "_get_closure_vars") else guards.CLOSURE_VARS  # type: ignore[attr-defined]
+    return eval(f"lambda L: {source_name(origin)}", {**helpers, "G": namespace})
+
+
+def is_tensor(value: Value) -> bool:
+    """True for NumPy arrays too, which Dynamo holds as tensors."""
+    if isinstance(value, LazyVariableTracker) and type(value) is LazyVariableTracker and not value.is_realized():
+        return isinstance(value._cache.value, torch.Tensor) or hasattr(value._cache.value, "__array_interface__")
+    return issubclass(type(_unwrapped(value)), variables.TensorVariable)
+
+
+def _unwrapped(value: Value) -> Value:
+    return value.unwrap() if issubclass(type(value), LazyVariableTracker) else value
+
+
+class _Callback(VariableTracker):
+    def __init__(self, handle: Callable[..., Value], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.handle = handle
+
+    def call_function(self, tx: Any, args: Any, kwargs: Any) -> Value:
+        return self.handle(tx, list(args), dict(kwargs))
+
+    def python_type(self) -> type:
+        return type(print)
+
+
+class Cursor:
+    def __init__(self, tx: Any, oracle: Oracle, scope: Scope, originals: dict[int, CodeType]) -> None:
+        self._tx, self._output, self.oracle, self._scope, self._originals = tx, tx.output, oracle, scope, originals
+
+    # Where the trace stands
+
+    def frames(self) -> tuple[Frame, ...]:
+        """Outermost first, without the entry function."""
+        chain, tx = [], self._tx
+        while getattr(tx, "parent", None) is not None:
+            chain.append(tx)
+            tx = tx.parent
+        return tuple(self._frame(tx) for tx in reversed(chain))
+
+    def users_frame(self) -> Frame | None:
+        """The innermost frame outside torch, without its variables."""
+        tx = self._tx
+        while tx is not None and is_infrastructure(tx.f_code.co_filename):
+            tx = getattr(tx, "parent", None)
+        return tx and self._place(tx)
+
+    def _place(self, tx: Any) -> Frame:
+        at = getattr(tx.current_instruction, "positions", None)
+        span = (at.lineno, at.col_offset, at.end_lineno, at.end_col_offset) if at and None not in at else None
+        return Frame(self._originals.get(id(tx.f_code), tx.f_code), tx.f_globals, span[0] if span else tx.lineno, span)
+
+    def _frame(self, tx: Any) -> Frame:
+        code = tx.f_code
+        held = {**getattr(tx, "closure_cells", {}), **tx.symbolic_locals}
+        tensors = frozenset(name for name, value in held.items() if self._holds_tensor(value))
+        first = self._contents(held.get(code.co_varnames[0])) if code.co_argcount else None
+        owner = getattr(_unwrapped(first), "__dict__", {}).get("value")
+        owner = type(owner) if isinstance(owner, torch.nn.Module) else None
+        return replace(self._place(tx), tensors=tensors, owner=owner)
+
+    def tensor_variables(self) -> dict[str, Value]:
+        """The current function's variables that hold a tensor of the graph."""
+        held = {name: _unwrapped(self._contents(value)) for name, value in self._tx.symbolic_locals.items()}
+        return {name: value for name, value in held.items() if issubclass(type(value), variables.TensorVariable)}
+
+    def _contents(self, value: Value) -> Value:
+        if "Cell" not in type(value).__name__:
+            return value
+        written = self._output.side_effects.store_attr_mutations
+        stored = written.get(value) or written.get(getattr(value, "mutable_local", None)) or {}
+        return stored.get("cell_contents", getattr(value, "pre_existing_contents", None))
+
+    def _holds_tensor(self, value: Value) -> bool:
+        value = _unwrapped(self._contents(value))
+        items = getattr(value, "__dict__", {}).get("items")
+        if isinstance(items, (list, dict)):
+            return any(map(self._holds_tensor, itertools.islice(items.values() if isinstance(items, dict) else items, 8)))
+        return issubclass(type(value), (variables.TensorVariable, LazyVariableTracker)) and is_tensor(value)
+
+    @property
+    def in_subgraph(self) -> bool:
+        """Inside a checkpoint, an autograd.Function or another higher-order operator."""
+        return self._output.current_tracer.parent is not None
+
+    @property
+    def result_is_unused(self) -> bool:
+        return bool(self._tx.instructions[self._tx.instruction_pointer].opname == "POP_TOP")
+
+    # Looking at values
+
+    def kind(self, value: Value) -> str:
+        """``tensor``, ``array``, ``symbol``, ``constant``, ``list``, ``tuple``, ``dict``, ``text`` or ``object``."""
+        if self._is_untouched(value) and not is_tensor(value) and not _is_simple(value._cache.value):
+            return "object"
+        value = value.realize()
+        kinds: list[tuple[Any, str]] = [
+            (NumpyNdarrayVariable, "array"),
+            (variables.TensorVariable, "tensor"),
+            (SymNodeVariable, "symbol"),
+            (variables.ConstantVariable, "constant"),
+            (StringFormatVariable, "text"),
+        ]
+        for cls, name in kinds:
+            if isinstance(value, cls):
+                return name
+        if isinstance(value, (variables.BaseListVariable, variables.ConstDictVariable)):
+            plain: dict[type, str] = {list: "list", tuple: "tuple", torch.Size: "tuple", dict: "dict"}
+            return plain.get(value.python_type(), "object")
+        return "object"
+
+    def _is_untouched(self, value: Value) -> bool:
+        return issubclass(type(value), LazyVariableTracker) and not value.is_realized()
+
+    def items(self, value: Value) -> Any:
+        """A list of values for a sequence, and a dict of them for a dict."""
+        value = value.realize()
+        if not isinstance(value, variables.ConstDictVariable):
+            return list(value.unpack_var_sequence(self._tx))
+        if value.source is not None and hasattr(value, "install_dict_keys_match_guard"):
+            value.install_dict_keys_match_guard()
+        return dict(value.keys_as_python_constant())
+
+    def map_text(self, value: Value, change: Callable[[Value], Value]) -> Value:
+        """A formatted string whose operands have been changed."""
+        keywords = {name: change(part) for name, part in value.sym_kwargs.items()}
+        return StringFormatVariable.create(value.format_string, [change(part) for part in value.sym_args], keywords)
+
+    def example(self, value: Value) -> Any:
+        """The fake tensor or symbolic number."""
+        return value.as_proxy().node.meta["example_value"]
+
+    def node(self, value: Value) -> torch.fx.Node:
+        return value.as_proxy().node
+
+    def real(self, value: Value) -> Any:
+        """The value that a tensor or symbolic number has in this call."""
+        try:
+            return self.oracle.value(self._output, self.node(value))
+        except Exception as error:
+            raise Declined(f"the graph up to here does not run: {error}") from error
+
+    def evaluate(self, expression: Any) -> Any:
+        try:
+            return self.oracle.evaluate(self._output, expression)
+        except Exception as error:
+            raise Declined(f"the graph up to here does not run: {error}") from error
+
+    def peek(self, value: Value) -> Any:
+        """The Python object behind a value, or None. No guard is added."""
+        if self._is_untouched(value):
+            return value._cache.value
+        fields = vars(_unwrapped(value))
+        return fields.get("value", fields.get("fn"))
+
+    def pinned(self, value: Value) -> Any:
+        """The Python object behind a value, with a guard that later calls bring the same one."""
+        origin = self._origin(value)
+        if origin is None:
+            return self._constant(value)
+        found = reader(origin, self._output.global_scope)(self._scope)
+        if hasattr(found, "__self__") and hasattr(found, "__func__"):
+            origin = source.AttrSource(origin, "__self__")
+        guards.install_guard(origin.make_guard(guards.GuardBuilder.ID_MATCH))
+        return found
+
+    def _origin(self, value: Value) -> Any:
+        return value._cache.source if self._is_untouched(value) else value.source
+
+    def _constant(self, value: Value) -> Any:
+        try:
+            return value.as_python_constant()
+        except NotImplementedError:
+            raise Declined("it is given an object that exists only inside the call") from None
+
+    def recipe(self, value: Value) -> Recipe:
+        """How to get a value before the graph runs. Declines for what the graph computes."""
+        value = _unwrapped(value)
+        if not self._is_untouched(value) and isinstance(value, SymNodeVariable):
+            return self._symbol_recipe(value.sym_num)
+        if (origin := self._origin(value)) is not None and not isinstance(origin, source.RandomValueSource):
+            if is_tensor(value) and not self._is_untouched(value) and _is_written(self.example(value)):
+                raise Declined("it reads a tensor that the graph has changed")
+            return reader(origin, self._output.global_scope)
+        kind = self.kind(value)
+        if kind in ("tensor", "array"):
+            raise Declined("it reads a tensor that the graph computes")
+        if kind == "dict":
+            named = {name: self.recipe(part) for name, part in self.items(value).items()}
+            return lambda scope: {name: part(scope) for name, part in named.items()}
+        if kind in ("list", "tuple"):
+            parts, container = [self.recipe(part) for part in self.items(value)], value.python_type()
+            return lambda scope: container([part(scope) for part in parts])
+        constant = self._constant(value)
+        return lambda scope: constant
+
+    def _symbol_recipe(self, number: Any) -> Recipe:
+        if not hasattr(number, "node"):
+            return lambda scope: number
+        from torch.utils._sympy.interp import sympy_interp
+        from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+        expression, origins = number.node.expr, self._output.shape_env.var_to_sources
+        if free_unbacked_symbols(expression) or not expression.free_symbols <= origins.keys():
+            raise Declined("it reads a number that the graph computes")
+        readers = {s: reader(origins[s][0], self._output.global_scope) for s in expression.free_symbols}
+        if isinstance(expression, sympy.Symbol):
+            return readers[expression]
+        cast = number.node.pytype
+        return lambda scope: cast(
+            sympy_interp(PythonReferenceAnalysis, {s: read(scope) for s, read in readers.items()}, expression)
+        )
+
+    def is_symbol(self, value: Value) -> bool:
+        if self._is_untouched(value) and type(value._cache.value) is not int:
+            return False
+        return isinstance(value, SymNodeVariable) and isinstance(self.example(value), torch.SymInt)
+
+    def specialized(self, value: Value) -> Any:
+        """A constant, or the value of a symbolic number, which later calls must then share."""
+        return value.evaluate_expr(self._output) if isinstance(value, SymNodeVariable) else self._constant(value)
+
+    def is_uninitialized(self, tensor: Value) -> bool:
+        target = self.node(tensor).target
+        return "empty" in str(getattr(target, "__name__", target))
+
+    def writes_to(self, tensor: torch.Tensor) -> bool:
+        """Whether the graph so far changes a real tensor."""
+        inputs = (node.meta for node in self._output.root_tracer.graph.find_nodes(op="placeholder"))
+        return any("grapharg" in m and m["grapharg"].example is tensor and _is_written(m["example_value"]) for m in inputs)
+
+    def draws_from(self, streams: Iterable[str]) -> bool:
+        """Whether the trace so far draws from any of these random streams."""
+        if "random" in streams and self._output.random_calls:
+            return True
+        return "torch" in streams and self.oracle.has_drawn(self._output)
+
+    def changed_objects(self) -> list[tuple[Any, Recipe]]:
+        """The objects from before the call that the trace has written to so far, and how to find them again."""
+        effects = self._output.side_effects
+        by_id = {id(found): found for found in effects.keepalive}
+        changed = []
+        for key, value in effects.id_to_variable.items():
+            origin = getattr(value, "source", None) or getattr(getattr(value, "mutable_local", None), "source", None)
+            marker = type(getattr(value, "mutation_type", None) or getattr(value, "mutable_local", None)).__name__
+            if origin is None or marker.endswith("New") or not effects.is_modified(value):
+                continue
+            if source_name(origin) != f"L[{DEFERRED!r}]":
+                changed.append((by_id.get(key), reader(origin, self._output.global_scope)))
+        return changed
+
+    def changes(self, objects: Iterable[int]) -> bool:
+        """Whether the trace has written to any of the objects with these ids."""
+        return not {id(found) for found, _ in self.changed_objects()}.isdisjoint(objects)
+
+    # Making values
+
+    def wrap(self, value: Any) -> Value:
+        """A constant, or a plain container of values and constants."""
+        if isinstance(value, VariableTracker):
+            return value
+        if type(value) in (list, tuple, dict):
+            parts = [self.wrap(item) for item in (value.items() if type(value) is dict else value)]
+            sequence = variables.TupleVariable(parts)
+            return sequence if type(value) is tuple else self.call(type(value), sequence)
+        if isinstance(value, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
+            return variables.TorchInGraphFunctionVariable(value)
+        return SourcelessBuilder.create(self._tx, value)
+
+    def call(self, function: Any, *args: Any, **kwargs: Any) -> Value:
+        """Trace a call as if the program had made it."""
+        keywords = {name: self.wrap(value) for name, value in kwargs.items()}
+        return self.wrap(function).call_function(self._tx, [self.wrap(value) for value in args], keywords)
+
+    def method(self, receiver: Value, name: str, *args: Any) -> Value:
+        return receiver.call_method(self._tx, name, [self.wrap(value) for value in args], {})
+
+    def as_tensor(self, value: Value) -> Value:
+        return self.call(torch.as_tensor, value) if self.kind(value) == "array" else value
+
+    def callback(self, handle: Callable[["Cursor", list[Value], dict[str, Value]], Value]) -> Value:
+        """A callable value that hands its calls to a repair."""
+        return _Callback(lambda tx, *given: handle(Cursor(tx, self.oracle, self._scope, self._originals), *given))
+
+    def hoisted_input(self, result: Any, varying: bool = False) -> Value:
+        """Bring in a value that is computed before each call. ``varying`` makes an integer symbolic at once."""
+        results = self._scope[HOISTED]
+        results.append(result)
+        builder = VariableBuilder(self._output.root_tx, source.GetItemSource(_argument(HOISTED), len(results) - 1))
+        return symbolic_integer(builder, result) if varying else builder(result)
+
+    def emit_later(self, *parts: Any) -> None:
+        """Append a tuple to the entry's list of deferred effects."""
+        effects = VariableBuilder(self._output.root_tx, _argument(DEFERRED))(self._scope[DEFERRED])
+        self.method(effects, "append", parts)
+
+    @property
+    def scope(self) -> Scope:
+        return self._scope
+
+
+def _argument(name: str) -> Any:
+    takes_flag = "is_input" in source.LocalSource.__dataclass_fields__
+    return source.LocalSource(name, is_input=True) if takes_flag else source.LocalSource(name)
+
+
+def _is_written(fake: torch.Tensor) -> bool:
+    return not fake.is_inference() and fake._version > 0
+
+
+def _is_simple(value: Any) -> bool:
+    return type(value) in (int, float, bool, str, list, tuple, dict, torch.Size, torch.dtype, torch.device, type(None))
+
+
+def symbolic_integer(builder: Any, value: int) -> Value:
+    from torch._dynamo import config
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+    if "dynamism" in builder.wrap_symint.__code__.co_varnames:
+        return builder.wrap_symint(value, dynamism=DimDynamic.DYNAMIC)
+    with config.patch(assume_static_by_default=False):
+        return builder.wrap_symint(value)

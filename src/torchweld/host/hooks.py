@@ -1,0 +1,237 @@
+"""The points at which repairs step into Dynamo.
+
+The patches stand only while one of our traces runs, and act only on its thread.
+"""
+
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import CodeType
+from typing import Any
+
+import sympy
+from torch._dynamo import exc, symbolic_convert, variables
+from torch._dynamo.output_graph import SubgraphTracer
+from torch._dynamo.side_effects import SideEffects
+from torch._dynamo.variables.builder import VariableBuilder
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+
+from torchweld.host.cursor import Cursor, Scope, Value, is_tensor, source_name, symbolic_integer
+from torchweld.host.oracle import Oracle
+from torchweld.host.places import FRAME, Frame
+
+
+class Listener:
+    """What a repair can answer during a trace. None always means: leave it to Dynamo."""
+
+    def twin(self, code: CodeType, namespace: dict[str, Any]) -> CodeType | None:
+        """The code to trace in place of a function's own."""
+        return None
+
+    def call(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
+        return None
+
+    def attribute(self, cursor: Cursor, receiver: Value, name: str) -> Value | None:
+        return None
+
+    def truth(self, cursor: Cursor, tensor: Value) -> bool | None:
+        """Which way a branch on a tensor goes."""
+        return None
+
+    def guard(self, cursor: Cursor, expression: Any) -> Any | None:
+        """The value of an expression over data-dependent numbers. It is then asserted in the graph."""
+        return None
+
+    def context(self, cursor: Cursor, manager: Value) -> Value | None:
+        """What to enter in place of a context manager."""
+        return None
+
+    def subscript(self, cursor: Cursor, container: Value, index: Value) -> Value | None:
+        return None
+
+    def integer(self, cursor: Cursor, name: str, value: int) -> bool | None:
+        """True to trace the integer input with this path symbolically."""
+        return None
+
+    def writes_from_subgraph(self, cursor: Cursor) -> None:
+        """Python state from outside a higher-order operator is about to change."""
+
+    def line(self, cursor: Cursor) -> None:
+        """A new line starts."""
+
+    def returns(self, cursor: Cursor, tensor: Value) -> None:
+        """A function is about to return a tensor."""
+
+    def finish(self, cursor: Cursor) -> None:
+        """The program has been traced to its end."""
+
+
+@contextmanager
+def patched(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    """On this thread, ``replacement(original, ...)`` stands in for an attribute."""
+    original, thread = getattr(owner, name), threading.get_ident()
+
+    def choose(*args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == thread:
+            return replacement(original, *args, **kwargs)
+        return original(*args, **kwargs)
+
+    setattr(owner, name, choose)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+class Hooks:
+    def __init__(self, listeners: list[Listener], oracle: Oracle, scope: Scope) -> None:
+        self._oracle, self._scope = oracle, scope
+        self._originals: dict[int, CodeType] = {}
+        self._twins: dict[int, tuple[CodeType, CodeType]] = {}
+        self._current: Any = None
+        self.failed_at: tuple[Frame, ...] | None = None
+        self.root: Any = None
+        self._answering = {
+            name: [getattr(listener, name) for listener in listeners if getattr(type(listener), name) is not default]
+            for name, default in vars(Listener).items()
+            if inspect.isfunction(default)
+        }
+
+    def cursor(self, tx: Any) -> Cursor:
+        return Cursor(tx, self._oracle, self._scope, self._originals)
+
+    def _ask(self, question: str, *about: Any) -> Any:
+        for answer in self._answering[question]:
+            if (result := answer(*about)) is not None:
+                return result
+        return None
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        translator = symbolic_convert.InstructionTranslatorBase
+        points: list[tuple[Any, str, Callable[..., Any]]] = [
+            (translator, "step", self._step),
+            (translator, "call_function", self._call),
+            (translator, "_load_attr", self._attribute),
+            (symbolic_convert.InliningInstructionTranslator, "__init__", self._inline),
+            (ShapeEnv, "evaluate_expr", self._guard),
+            (VariableBuilder, "wrap_literal", self._literal),
+            (SubgraphTracer, "create_node", self._new_node),
+            (SideEffects, "check_allowed_side_effect", self._side_effect),
+        ]
+        with ExitStack() as stack:
+            for owner, name, replacement in points:
+                # Where a hook has moved, its repairs never act, and their sites are fenced.
+                if hasattr(owner, name):
+                    stack.enter_context(patched(owner, name, replacement))
+            yield
+
+    def _is_ours(self, tx: Any) -> bool:
+        return self.root is not None and tx.output is self.root.output
+
+    def _step(self, step: Any, tx: Any) -> Any:
+        if getattr(tx, "parent", None) is None and tx.f_code.co_filename.startswith("<torchweld"):
+            self.root = tx
+        if not self._is_ours(tx) or tx.instruction_pointer is None:
+            return step(tx)
+        outer, self._current, self.failed_at = self._current, tx, None
+        try:
+            return self._intervene(tx, tx.instructions[tx.instruction_pointer]) or step(tx)
+        except Exception:
+            if self.failed_at is None:
+                self.failed_at = self.cursor(tx).frames()
+            raise
+        finally:
+            self._current = outer
+
+    def _intervene(self, tx: Any, instruction: Any) -> bool:
+        """True where the instruction has been carried out here."""
+        name, stack = instruction.opname, tx.stack
+        tx.current_instruction = instruction
+        if instruction.starts_line and instruction.starts_line != tx.lineno:
+            tx.starts_line(instruction.starts_line)
+            if self._answering["line"]:
+                self._ask("line", self.cursor(tx))
+        if ("_IF_TRUE" in name or "_IF_FALSE" in name or name == "UNARY_NOT") and is_tensor(stack[-1]):
+            outcome = self._ask("truth", self.cursor(tx), stack[-1].realize())
+            if outcome is not None and name.endswith("OR_POP") and outcome == ("_IF_TRUE" in name):
+                tx.jump(instruction)
+                return True
+            if outcome is not None:
+                stack[-1] = variables.ConstantVariable.create(outcome)
+        elif name in ("BEFORE_WITH", "SETUP_WITH"):
+            if (manager := self._ask("context", self.cursor(tx), stack[-1])) is not None:
+                stack[-1] = manager
+        elif name == "BINARY_SUBSCR" or (name == "BINARY_OP" and instruction.argval == _SUBSCRIPT):
+            if (item := self._ask("subscript", self.cursor(tx), stack[-2], stack[-1])) is not None:
+                stack[-2:] = [item]
+                tx.instruction_pointer += 1
+                return True
+        elif name == "RETURN_VALUE" and tx is self.root:
+            self._ask("finish", self.cursor(tx))
+            self._current = None
+        elif name == "RETURN_VALUE" and self._answering["returns"] and is_tensor(stack[-1]):
+            self._ask("returns", self.cursor(tx), stack[-1].realize())
+        return False
+
+    def _call(self, call: Any, tx: Any, callee: Value, args: Any, kwargs: Any) -> Any:
+        result = self._ask("call", self.cursor(tx), callee, args, kwargs) if self._is_ours(tx) else None
+        return call(tx, callee, args, kwargs) if result is None else tx.push(result)
+
+    def _new_node(self, create: Any, tracer: Any, *args: Any, **kwargs: Any) -> Any:
+        node = create(tracer, *args, **kwargs)
+        if self._current is not None and node.op.startswith("call"):
+            node.meta[FRAME] = self.cursor(self._current).users_frame()
+        return node
+
+    def _attribute(self, load: Any, tx: Any, name: Any) -> Any:
+        if self._is_ours(tx):
+            result = self._ask("attribute", self.cursor(tx), tx.stack[-1], getattr(name, "argval", name))
+            if result is not None:
+                tx.stack[-1] = result
+                return None
+        return load(tx, name)
+
+    def _inline(self, initialize: Any, tx: Any, parent: Any, code: CodeType, *rest: Any, **options: Any) -> None:
+        if self._is_ours(parent):
+            if id(code) not in self._twins:
+                function = next(value for value in reversed(rest) if hasattr(type(value), "get_globals"))
+                twin = self._ask("twin", code, function.get_globals()) or code
+                self._twins[id(code)], self._originals[id(twin)] = (code, twin), code
+            code = self._twins[id(code)][1]
+        initialize(tx, parent, code, *rest, **options)
+
+    def _guard(self, evaluate: Any, shapes: Any, expression: Any, *rest: Any, **options: Any) -> Any:
+        try:
+            return evaluate(shapes, expression, *rest, **options)
+        except GuardOnDataDependentSymNode:
+            tx = self._current
+            ours = tx is not None and shapes is tx.output.shape_env
+            if not ours or (value := self._ask("guard", self.cursor(tx), expression)) is None:
+                raise
+        fact = {sympy.true: expression, sympy.false: sympy.Not(expression)}[value] if value.is_Boolean else None
+        require = getattr(shapes, "guard_or_defer_runtime_assert", None) or shapes.defer_runtime_assert
+        require(sympy.Eq(expression, value) if fact is None else fact, "assumed by torchweld")
+        return value
+
+    def _literal(self, wrap: Any, builder: Any, value: Any) -> Value:
+        is_ours = type(value) is int and self._current is not None
+        if is_ours and self._ask("integer", self.cursor(self._current), source_name(builder.source), value):
+            return symbolic_integer(builder, value)
+        return wrap(builder, value)
+
+    def _side_effect(self, check: Any, effects: Any, item: Value) -> Any:
+        tx = self._current
+        if tx is not None and self.cursor(tx).in_subgraph and getattr(item, "source", None) is not None:
+            self._ask("writes_from_subgraph", self.cursor(tx))
+        return check(effects, item)
+
+
+_SUBSCRIPT = 26
+"""The operand of BINARY_OP that stands for indexing from Python 3.14 on."""
+
+
+def raised_by_program(error: BaseException) -> bool:
+    """Whether the trace ended in an exception of the program's own."""
+    return isinstance(error, exc.ObservedException) or "Observed exception" in str(error)[:200]

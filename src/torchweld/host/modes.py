@@ -1,0 +1,163 @@
+"""The state of torch round a call: modes, stances, checkpoints and hooks."""
+
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch._dynamo import eval_frame
+from torch.nn.modules import module as modules
+
+set_frame_hook: Callable[[Any], Any] = torch._C._dynamo.eval_frame.set_eval_frame
+"""An enclosing torch.compile must not trace torchweld's own frames."""
+
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_transform = torch._C._functorch.peek_interpreter_stack
+_jit_tracing = torch._C._is_tracing
+_saved_tensor_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+_HAS_STANCES = hasattr(eval_frame, "_stance")
+_CHECKPOINT_FILE = torch.utils.checkpoint.__file__
+
+
+def stance() -> str:
+    return eval_frame._stance.stance if _HAS_STANCES else "default"
+
+
+def wants_eager() -> bool:
+    """Something is watching each operator, or transforming them, or the user has switched compiling off."""
+    if _dispatch_modes() or _jit_tracing() or _transform() is not None:
+        return True
+    return _HAS_STANCES and eval_frame._stance.stance == "force_eager"
+
+
+def is_symbolic_tracing() -> bool:
+    return bool(torch.fx._symbolic_trace._is_fx_tracing_flag)
+
+
+class Routes:
+    """The routes that one checkpoint's forward took, which its recomputation must take again."""
+
+    def __init__(self) -> None:
+        self.taken: list[Any] = []
+        self._pass: Any = None
+        self._position = 0
+
+    def next(self, recomputation: Any) -> Any:
+        if self._pass is not recomputation:
+            self._pass, self._position = recomputation, 0
+        self._position += 1
+        return self.taken[self._position - 1] if self._position <= len(self.taken) else None
+
+
+_routes: "weakref.WeakKeyDictionary[Any, Routes]" = weakref.WeakKeyDictionary()
+
+
+def enclosing_checkpoints() -> tuple[list[Routes], Any]:
+    """The non-reentrant checkpoints round this call, innermost first. The second item is set where the last of
+    them is being recomputed, and tells one recomputation from the next."""
+    found: list[Routes] = []
+    if _saved_tensor_hooks is not None and _saved_tensor_hooks(False) is None:
+        return found, None
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        code = frame.f_code
+        if code.co_filename == _CHECKPOINT_FILE:
+            if code.co_name == "unpack_hook" and "frame" in frame.f_locals:
+                record = frame.f_locals["frame"]
+                return [*found, _routes.setdefault(record, Routes())], frame.f_locals.get("gid")
+            steps = frame.f_locals.get("gen")
+            if (record := steps and steps.gi_frame and steps.gi_frame.f_locals.get("new_frame")) is not None:
+                found.append(_routes.setdefault(record, Routes()))
+        frame = frame.f_back
+    return found, None
+
+
+def is_checkpoint_signal(error: BaseException) -> bool:
+    """A recomputation ends early by raising this through the user's code."""
+    return type(error).__name__ == "_StopRecomputationError"
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Keep what is done here from an outer checkpoint, which counts the tensors that are saved."""
+    with ExitStack() as stack:
+        if torch._C._autograd._saved_tensors_hooks_is_enabled() and (
+            _saved_tensor_hooks is None or _saved_tensor_hooks(False) is not None
+        ):
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved))
+        yield
+
+
+@contextmanager
+def modes_kept() -> Iterator[None]:
+    """A graph that stops half way leaves grad mode and autocast as its last node set them."""
+    restore = save_modes()
+    try:
+        yield
+    finally:
+        restore()
+
+
+def save_modes() -> Callable[[], None]:
+    grad = torch.is_grad_enabled()
+    autocast = [(d, torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in ("cpu", "cuda")]
+
+    def restore() -> None:
+        torch._C._set_grad_enabled(grad)
+        for device, enabled, dtype in autocast:
+            torch.set_autocast_enabled(device, enabled)
+            torch.set_autocast_dtype(device, dtype)
+
+    return restore
+
+
+@contextmanager
+def autograd_enabled() -> Iterator[None]:
+    """Inside an operator, autograd's dispatch keys are switched off."""
+    with ExitStack() as stack:
+        for name in ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView"):
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(getattr(torch._C.DispatchKey, name), False))
+        stack.enter_context(torch.enable_grad())
+        yield
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or modules._global_forward_hooks
+        or modules._global_forward_pre_hooks
+        or modules._global_backward_hooks
+        or modules._global_backward_pre_hooks
+    )
+
+
+call_with_hooks: Any = torch.nn.Module._call_impl
+
+
+def compiled_call(module: torch.nn.Module) -> Any:
+    """What ``module.compile()`` installed."""
+    return module._compiled_call_impl
+
+
+def is_disabled(function: Any) -> bool:
+    """Wrapped by ``torch.compiler.disable``."""
+    return getattr(function, "_torchdynamo_disable", False) is True
+
+
+def uncompiled(program: Any) -> Any:
+    """What ``torch.compile`` was given, where ``program`` came from it."""
+    if isinstance(program, eval_frame.OptimizedModule):
+        return program if isinstance(program.dynamo_ctx, eval_frame.DisableContext) else program._orig_mod
+    original = getattr(program, "__dict__", {}).get("_torchdynamo_orig_callable")
+    is_wrapper = getattr(getattr(program, "__code__", None), "co_filename", None) == eval_frame.__file__
+    return original if original is not None and is_wrapper and not is_disabled(program) else program

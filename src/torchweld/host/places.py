@@ -1,0 +1,79 @@
+"""Where in the user's program a trace stands."""
+
+import functools
+import linecache
+import re
+import sysconfig
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+import torch
+
+from torchweld.source.definition import Span
+
+FRAME = "torchweld_frame"
+_LIBRARY = sysconfig.get_paths()["stdlib"]
+_OURS = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parents[1]) + "/", "<frozen", "<torchweld")
+
+
+@dataclass(frozen=True)
+class Frame:
+    code: CodeType
+    namespace: dict[str, Any] = field(compare=False, repr=False)
+    line: int
+    span: Span | None = None
+    tensors: frozenset[str] = field(default=frozenset(), compare=False)
+    """The variables that hold tensors."""
+    owner: type | None = field(default=None, compare=False)
+    """The class of the first argument, where that is a module."""
+
+    def __deepcopy__(self, memo: Any) -> "Frame":
+        return self
+
+    @property
+    def file(self) -> str:
+        return self.code.co_filename
+
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.file, self.line, self.namespace).strip()
+
+
+@functools.cache
+def is_infrastructure(file: str) -> bool:
+    """torch, torchweld and the standard library: no place for a repair, and no line to show to a user."""
+    file = file.replace("\\", "/")
+    if file.startswith(tuple(prefix.replace("\\", "/") for prefix in _OURS)):
+        return True
+    return file.startswith(_LIBRARY.replace("\\", "/")) and "-packages" not in file
+
+
+def users_frame(frames: tuple[Frame, ...]) -> Frame | None:
+    """The innermost frame that belongs to the user or to a library built on torch."""
+    theirs = [frame for frame in frames if not is_infrastructure(frame.file)]
+    return next((frame for frame in reversed(theirs) if knows_torch(frame.namespace)), theirs[-1] if theirs else None)
+
+
+def knows_torch(namespace: dict[str, Any]) -> bool:
+    if namespace.get("torch") is torch:
+        return True
+    for value in list(namespace.values()):
+        name = getattr(value, "__name__" if isinstance(value, type(torch)) else "__module__", None)
+        if isinstance(name, str) and name.partition(".")[0] == "torch":
+            return True
+    return False
+
+
+def frame_of(node: torch.fx.Node) -> Frame | None:
+    """The user's line that made a node, while its trace lasts."""
+    return node.meta.get(FRAME)
+
+
+def readable_path(path: str) -> str:
+    """One of Dynamo's paths to an input, as a user would write it."""
+    path = re.sub(r"\._(?:modules|buffers|parameters)\['(\w+)'\]", r".\1", path)
+    path = re.sub(r"L\['kwargs'\]\['(\w+)'\]", r"\1", path).replace("L['args']", "args")
+    path = re.sub(r"G\['__import_(\w+)'\]", lambda match: match[1].replace("_dot_", "."), path)
+    return re.sub(r"L\['fn'\]\.?", "", path.replace("L['fn']._", "_")).replace("L['hoisted']", "hoisted")

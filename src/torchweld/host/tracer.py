@@ -1,0 +1,209 @@
+"""Tracing one call as one graph, without running it and without touching Dynamo's caches."""
+
+import itertools
+import linecache
+import logging
+import os
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch._dynamo import config, convert_frame, guards
+from torch.fx import GraphModule
+
+from torchweld.host.cursor import Recipe, Scope
+from torchweld.host.hooks import Hooks, Listener, patched
+from torchweld.host.oracle import Oracle, symbol_hints
+from torchweld.host.places import Frame
+
+Compiler = Callable[[GraphModule, list[Any], list[Any]], Callable[..., Any]]
+"""Takes a graph, its example inputs and its real inputs."""
+
+_ENTRY = """\
+def {name}(fn, args, kwargs, hoisted, deferred):
+    if not is_dynamo_compiling():
+        raise Finished
+    return fn(*args, **kwargs)
+"""
+_ENTRY_FILE = "<torchweld entry>"
+
+_ALWAYS = {
+    "capture_scalar_outputs": True,
+    "capture_dynamic_output_shape_ops": True,
+    "skip_nnmodule_hook_guards": False,  # A hook that is added later must run.
+    "use_numpy_random_stream": True,  # Traced NumPy draws would come from torch's stream.
+    "optimize_ddp": False,
+    "suppress_errors": False,
+    # Each of these drops a message or prints a later value.
+    "reorderable_logging_functions": set(),
+    "ignore_logging_functions": set(),
+    "ignore_logger_methods": set(),
+}
+
+
+class TraceFailure(Exception):
+    def __init__(self, error: BaseException, frames: tuple[Frame, ...]) -> None:
+        super().__init__(str(error))
+        self.error, self.frames = error, frames
+
+
+@dataclass
+class Captured:
+    """Dynamo's rewritten entry function and its guards. Only torchweld holds them."""
+
+    run: Callable[..., Any]
+    fits: Callable[[Scope], bool]
+    changed_objects: list[Recipe]
+    """The Python objects that a call writes to."""
+    draws_python_random: bool
+    _guards: Any
+    _pinned: list[Any]
+
+    def why_not(self, scope: Scope) -> str | None:
+        """The first guard that a call fails."""
+        parts = getattr(self._guards.check_verbose(scope), "verbose_code_parts", None)
+        return str(parts[0]) if parts else None
+
+    def on_stale(self, retire: Callable[[], None]) -> None:
+        """A guard on an object's id means nothing once that object has died."""
+        for position, found in enumerate(self._pinned):
+            with suppress(TypeError):
+                self._pinned[position] = weakref.ref(found, lambda _: retire())
+
+
+class _Finished(BaseException):
+    """Leaves the entry function before its first instruction."""
+
+
+class Tracer:
+    """Traces the calls of one region. Sizes that differ from one trace to the next become symbolic."""
+
+    _serial = itertools.count()
+
+    def __init__(self, dynamic: bool | None) -> None:
+        self._dynamic, self._name = dynamic, f"entry_{next(self._serial)}"
+        self._seen_sizes: dict[str, Any] = {}
+        weakref.finalize(self, _forget_sizes, self._name)
+
+    def trace(
+        self,
+        scope: Scope,
+        listeners: list[Listener],
+        oracle: Oracle,
+        compiler: Compiler,
+        settings: Mapping[str, Any],
+    ) -> Captured:
+        entry, changes = self._entry(), _Changes()
+        hooks = Hooks([*listeners, changes], oracle, scope)
+        pinned: list[Any] = []
+        outcome: list[Any] = []
+
+        def backend(graph: GraphModule, examples: list[Any]) -> Callable[..., Any]:
+            oracle.close()
+            hints = symbol_hints(hooks.root.output.shape_env)
+            return compiler(graph, examples, [_concrete(example, hints) for example in examples])
+
+        def convert(original: Any, code: Any, *args: Any, **kwargs: Any) -> Any:
+            if code is not entry.__code__:
+                return original(code, *args, **kwargs)
+            # Releases that keep the seen sizes on the code object would lose them with it.
+            state = kwargs.get("frame_state", {})
+            state.update(self._seen_sizes)
+            try:
+                result = original(code, *args, **kwargs)
+                outcome.append(getattr(result, "guarded_code", result))
+            except Exception as error:
+                outcome.append(error)
+            self._seen_sizes = {name: value for name, value in state.items() if name != "_id"}
+            raise _Finished
+
+        def pin(original: Any, manager: Any, found: Any, *rest: Any) -> Any:
+            pinned.append(found)
+            return id(found)
+
+        with ExitStack() as stack:
+            stack.callback(oracle.close)
+            stack.enter_context(quiet())
+            stack.enter_context(config.patch(supported({**_ALWAYS, **settings})))
+            stack.enter_context(hooks.installed())
+            stack.enter_context(patched(convert_frame, "_compile", convert))
+            stack.enter_context(patched(convert_frame, "has_tensor_in_frame", lambda original, frame: True))
+            stack.enter_context(patched(guards.CheckFunctionManager, "id_ref", pin))
+            stack.enter_context(suppress(_Finished))
+            torch._dynamo.optimize(backend, nopython=True, dynamic=self._dynamic)(entry)(**scope)
+        result = outcome.pop() if outcome else None
+        if result is None or isinstance(result, Exception):
+            raise TraceFailure(result or RuntimeError("Dynamo found nothing to compile"), hooks.failed_at or ())
+        manager = result.guard_manager if hasattr(result, "guard_manager") else result.check_fn
+        run = FunctionType(result.code, entry.__globals__)
+        draws = bool(hooks.root.output.random_calls)
+        return Captured(run, manager.root.check, changes.objects, draws, manager, pinned)
+
+    def _entry(self) -> FunctionType:
+        text = _ENTRY.format(name=self._name)
+        linecache.cache[_ENTRY_FILE] = (len(text), None, text.splitlines(keepends=True), _ENTRY_FILE)
+        namespace: dict[str, Any] = {"is_dynamo_compiling": torch.compiler.is_dynamo_compiling, "Finished": _Finished}
+        exec(compile(text, _ENTRY_FILE, "exec"), namespace)
+        return namespace.pop(self._name)
+
+
+class _Changes(Listener):
+    def __init__(self) -> None:
+        self.objects: list[Recipe] = []
+
+    def finish(self, cursor: Any) -> None:
+        self.objects = [recipe for _, recipe in cursor.changed_objects()]
+
+
+def supported(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of Dynamo's settings that this release has."""
+    return {name: value for name, value in settings.items() if name in config._config}
+
+
+def default_backend() -> Any:
+    return getattr(torch.compiler, "get_default_backend", lambda: "inductor")()
+
+
+def recompile_limit_setting() -> int:
+    return int(config.recompile_limit if "recompile_limit" in config._config else config.cache_size_limit)
+
+
+def can_trace() -> bool:
+    """False where Dynamo is switched off, or busy with another trace on this thread."""
+    return not (config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1" or torch._guards.TracingContext.try_get())
+
+
+def _concrete(example: Any, hints: dict[Any, Any]) -> Any:
+    if isinstance(example, (torch.SymInt, torch.SymFloat, torch.SymBool)):
+        return example.node.pytype(example.node.expr.xreplace(hints))
+    return example
+
+
+def _forget_sizes(name: str) -> None:
+    states = getattr(getattr(torch._dynamo, "pgo", None), "_CODE_STATE", None) or {}
+    for key in [key for key in list(states) if key.name == name and key.filename == _ENTRY_FILE]:
+        states.pop(key, None)
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """A failed try is no news to the user, and a rehearsal must not repeat the program's own warnings."""
+    thread = threading.get_ident()
+
+    def handle(original: Any, logger: logging.Logger, record: logging.LogRecord) -> None:
+        if record.levelno < logging.WARNING or not logger.name.startswith("torch.") or record.thread != thread:
+            original(logger, record)
+
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        if "TORCH_LOGS" not in os.environ:
+            stack.enter_context(patched(logging.Logger, "handle", handle))
+        yield

@@ -1,0 +1,117 @@
+"""Running a piece of the program an extra time, stopping it before it does what cannot be undone."""
+
+import io
+import logging
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import FrameType, ModuleType
+from typing import Any
+
+from torchweld.host.cursor import Declined
+from torchweld.observe.snapshot import Snapshot, undo
+from torchweld.observe.streams import RandomState
+
+_COMPUTING = {
+    *("builtins", "math", "cmath", "itertools", "operator", "functools", "collections", "re", "sre", "abc", "types"),
+    *("sys", "imp", "marshal", "thread", "weakref", "struct", "json", "bisect", "heapq", "codecs", "string", "stat"),
+    *("random", "contextvars", "typing", "hashlib", "numpy", "torch", "warnings", "unicodedata", "zlib", "decimal"),
+}
+_REACHING_OUT = {"socket", "posixsubprocess", "select", "signal", "queue", "multiprocessing", "sqlite3", "ssl"}
+_READING_THE_SYSTEM = {"stat", "lstat", "fstat", "getcwd", "listdir", "scandir", "fspath", "getpid", "cpu_count"}
+_READING_THE_SYSTEM |= {"readlink", "access", "uname", "_path_normpath", "_path_splitroot_ex", "sched_getaffinity"}
+_EFFECTS = {"print", "input", "write", "writelines", "truncate", "tofile", "exit", "start_new_thread", "warn"}
+_SEEDING = {"manual_seed", "seed", "set_state", "setstate"}
+_CALLING_OUT = ("torch.distributed", "multiprocessing", "subprocess", "socket")
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    result: Any
+    streams: tuple[str, ...]
+    """The global random streams that it drew from."""
+    reached: Snapshot
+    namespaces: set[int]
+    """The ids of the modules whose globals it may read."""
+
+
+class _Stopped(BaseException):
+    """Not an Exception, so that the piece's own handlers let it pass."""
+
+
+def rehearse(piece: Callable[..., Any], inputs: Sequence[Any], *, foreign: bool, keep_draws: bool = False) -> Rehearsal:
+    """Run a piece that must change nothing but random streams. ``foreign`` lets it call unknown native code."""
+    reached, streams = Snapshot(inputs), RandomState()
+    stopped: list[str] = []
+
+    def watch(frame: FrameType, event: str, native: Any) -> None:
+        if event == "call":
+            reason = _entering(frame, reached, foreign)
+        else:
+            reason = _calling(native, frame, reached, foreign) if event == "c_call" else None
+        if reason:
+            stopped.append(reason)
+            raise _Stopped
+
+    outer = sys.getprofile()
+    try:
+        sys.setprofile(watch)
+        try:
+            result = piece(*inputs)
+        finally:
+            sys.setprofile(outer)
+    except _Stopped:
+        pass
+    except Exception as error:
+        stopped.append(f"it raises {type(error).__name__}: {error}")
+    finally:
+        changes, drawn = reached.changes(), streams.differs_from(RandomState())
+        undo(changes)
+        if stopped or changes or not keep_draws:
+            streams.restore()
+    if stopped:
+        raise Declined(stopped[0])
+    if changes:
+        raise Declined(f"it changes {changes[0].label}")
+    modules = {id(module) for module in list(sys.modules.values()) if getattr(module, "__dict__", None) in reached}
+    return Rehearsal(result, drawn, reached, modules)
+
+
+def _entering(frame: FrameType, reached: Snapshot, foreign: bool) -> str | None:
+    namespace, code = frame.f_globals, frame.f_code
+    module = str(namespace.get("__name__", ""))
+    if code is logging.Logger.handle.__code__:
+        return "it logs"
+    if module.startswith(_CALLING_OUT) and not code.co_name.lstrip("_").startswith(("is_", "get_", "rank_", "check_")):
+        return None if "group" in code.co_name or not code.co_name[0].isalpha() else "it communicates"
+    if module.partition(".")[0] in (*sys.stdlib_module_names, "torch", "numpy", "torchweld"):
+        return None
+    reached.add_namespace(namespace)
+    named = [namespace.get(name) for name in code.co_names]
+    named += [vars(m).get(name) for m in named if isinstance(m, ModuleType) and m is not sys for name in code.co_names]
+    reached.add(named)
+    if reached.channels:
+        return f"it can reach a {type(reached.channels[0]).__name__}, whose use cannot be undone"
+    return "it calls native code" if reached.reaches_foreign_code and not foreign else None
+
+
+def _calling(native: Any, frame: FrameType, reached: Snapshot, foreign: bool) -> str | None:
+    name, receiver = getattr(native, "__name__", ""), getattr(native, "__self__", None)
+    if native is sys.setprofile:
+        return None
+    module = getattr(native, "__module__", None)
+    if not module and receiver is not None:
+        owners = (receiver if isinstance(receiver, type) else type(receiver)).__mro__
+        module = next((cls for cls in owners if name in vars(cls)), type(receiver)).__module__
+    package = str(module).lstrip("_").partition(".")[0]
+    is_scratch = isinstance(receiver, (io.StringIO, io.BytesIO)) and receiver not in reached
+    if (name in _EFFECTS and not is_scratch and (package in _COMPUTING or package == "io")) or package in _REACHING_OUT:
+        return f"it calls {name}, whose effect cannot be undone"
+    if package in ("posix", "nt"):
+        return None if name in _READING_THE_SYSTEM else f"it calls os.{name}"
+    if package == "io":
+        mode = frame.f_locals.get("mode", "r" if frame.f_globals["__name__"] in sys.stdlib_module_names else "w")
+        return "it opens a file" if name == "open" and not set(str(mode)) <= set("rbt") else None
+    if (package == "contextvars" and name != "get") or name in _SEEDING:
+        return f"it calls {name}, which changes what later code sees"
+    return None if foreign or package in _COMPUTING else f"it calls {package}.{name}, which may have effects"

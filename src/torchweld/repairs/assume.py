@@ -1,0 +1,115 @@
+"""assume: compile the path that this call takes, and test in the graph that later calls take it too."""
+
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from torchweld.causes import Cause
+from torchweld.host.cursor import Cursor, Declined, Value
+from torchweld.host.places import frame_of
+from torchweld.host.tensors import require
+from torchweld.plan.entry import Entry
+from torchweld.repairs.base import Repair, in_backward, where
+from torchweld.source.definition import site_of
+
+FIRST_STATUS = 1 << 30
+"""A graph's status is this, less the number of the first assumption that failed; or 0."""
+
+_STATUS = "torchweld_status"
+_MOST_BRANCHES = 512
+_INDEXING = ("index", "gather", "scatter", "getitem", "setitem", "take", "put", "nll_loss", "cross_entropy")
+_INDEXING_BY_FIRST = ("embedding", "one_hot", "bincount")
+_DIVIDING = ("div", "mod", "remainder")
+_ACTION = "compiles the path that was taken and tests it on every call; on a miss eager answers"
+
+
+class Assume(Repair):
+    name = "assume"
+
+    def truth(self, cursor: Cursor, tensor: Value) -> bool | None:
+        frame, site = where(cursor)
+        if not self._may(cursor, site) or len(self.attempt.branches) >= _MOST_BRANCHES:
+            return None
+        try:
+            outcome = bool(cursor.real(tensor))
+        except (Declined, RuntimeError):
+            return None
+        entry = Entry.of(self.name, Cause.DATA_DEPENDENT_BRANCH, site)
+        test = torch.eq if outcome else torch.ne
+        failed = cursor.call(test, cursor.method(cursor.as_tensor(tensor), "reshape", ()), 0)
+        if cursor.in_subgraph:
+            # Nothing can leave a subgraph but its results, so the test raises on the host.
+            cursor.call(require, cursor.method(cursor.call(torch.logical_not, failed), "item"))
+            self.attempt.guesses[f"subgraph {len(self.attempt.guesses)}"] = entry
+        else:
+            status = cursor.call(torch.mul, failed, FIRST_STATUS - len(self.attempt.branches))
+            if self.attempt.status is not None:
+                status = cursor.call(torch.maximum, self.attempt.status, status)
+            cursor.node(status).meta[_STATUS] = True
+            self.attempt.status = status
+            self.attempt.branches.append(entry)
+        self.attempt.record(entry, frame, "a tensor's value decides which way Python goes", _ACTION)
+        return outcome
+
+    def guard(self, cursor: Cursor, expression: Any) -> Any | None:
+        try:
+            value = cursor.evaluate(expression)
+        except Declined:
+            return None
+        # The next call will not bring the very same float.
+        if value.free_symbols or value.is_Float:
+            return None
+        origins = {s.name: cursor.oracle.origins[s] for s in expression.free_symbols if s in cursor.oracle.origins}
+        used, site = where(cursor)
+        # The value is often read many frames above the place that needs it.
+        frame = next(filter(None, map(frame_of, origins.values())), used) if not value.is_Boolean else used
+        site = site_of(frame.code, frame.namespace, frame.line) if frame else site
+        if not self._may(cursor, site):
+            return None
+        if value.is_Boolean:
+            entry, message = Entry.of(self.name, Cause.DATA_DEPENDENT_BRANCH, site), "decides which way Python goes"
+        else:
+            entry, message = Entry.of(self.name, Cause.DATA_DEPENDENT_SHAPE, site), "is needed as a Python number"
+        self.attempt.guesses.update(dict.fromkeys(origins, entry))
+        self.attempt.record(entry, frame, f"a number that comes from a tensor's values {message}", _ACTION)
+        return value
+
+    def _may(self, cursor: Cursor, site: Any) -> bool:
+        return self.attempt.may(self.name, site) and not self.attempt.communicates and not in_backward(cursor)
+
+    def prepare(self, graph: GraphModule) -> None:
+        """Return the status last, and keep a wrong path from indexing out of bounds or dividing by zero."""
+        status: Node | None = None
+        for node in list(graph.graph.nodes):
+            if node.meta.get(_STATUS):
+                status = node
+            elif status is not None and node.op == "output":
+                node.args = ((*node.args[0], status),)
+            elif status is not None:
+                _disarm(graph, node, status)
+        graph.recompile()
+
+
+def _disarm(graph: GraphModule, node: Node, status: Node) -> None:
+    name = str(getattr(node.target, "__name__", node.target))
+    operands = node.all_input_nodes
+    if any(word in name for word in _INDEXING_BY_FIRST):
+        operands, harmless = operands[:1], 0
+    elif any(word in name for word in (*_INDEXING, *_DIVIDING)) or _is_subgraph_call(node):
+        operands = [operand for operand in operands if not node.args or operand is not node.args[0]]
+        harmless = int(any(word in name for word in _DIVIDING))
+    else:
+        return
+    for operand in operands:
+        example = operand.meta.get("example_value")
+        if isinstance(example, torch.Tensor) and example.dtype in (torch.int64, torch.int32) and example.dim():
+            with graph.graph.inserting_before(node):
+                missed = graph.graph.call_function(torch.ne, (status, 0))
+                safe = graph.graph.call_function(torch.where, (missed, harmless, operand))
+            safe.meta.update(example_value=example, stack_trace=node.meta.get("stack_trace"))
+            node.replace_input_with(operand, safe)
+
+
+def _is_subgraph_call(node: Node) -> bool:
+    return "checkpoint" in str(node.target)

@@ -1,0 +1,142 @@
+"""What every repair is given, and what it leaves behind."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from torch.fx import GraphModule
+
+from torchweld.causes import Cause, Finding
+from torchweld.host.cursor import Cursor, Recipe, Value
+from torchweld.host.hooks import Listener
+from torchweld.host.places import Frame, users_frame
+from torchweld.plan.entry import Entry, Site
+from torchweld.source.definition import site_of
+
+
+class Miss(Exception):
+    """Something that a variant relies on does not hold for this call. Eager answers instead."""
+
+    def __init__(self, entry: Entry | None = None, *, final: bool = False, status: int = 0) -> None:
+        self.entry, self.status = entry, status
+        self.final = final
+        """The variant was built on a wrong rule, and is not to be used again."""
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """Why a trace stopped, and where."""
+
+    cause: Cause
+    message: str
+    frames: tuple[Frame, ...]
+    detail: str = ""
+    """Dynamo's whole text."""
+
+    @property
+    def frame(self) -> Frame | None:
+        return users_frame(self.frames)
+
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        return tuple((frame.code, frame.line, frame.span) for frame in self.frames), self.message
+
+
+@dataclass
+class Memory:
+    """What a region's repairs have learnt from its earlier traces and calls."""
+
+    refused: set[tuple[str, Site | None]] = field(default_factory=set)
+    """Repairs that may no longer act at a site. With no site: nowhere."""
+    integers: dict[str, int | None] = field(default_factory=dict)
+    """Each integer input's value, or None once it has changed."""
+    shape_samples: dict[Any, list[Any]] = field(default_factory=dict)
+    keep_alive: list[Any] = field(default_factory=list)
+    """Sealed calls, which a pending backward may need after their variant has gone."""
+
+
+@dataclass
+class Attempt:
+    """One trace: the repairs that it may use, and what its variant needs at run time."""
+
+    entries: list[Entry]
+    memory: Memory
+    obstacles: dict[Entry, Obstacle] = field(default_factory=dict)
+    """What each proposed entry answers."""
+    acts: dict[Entry, Finding] = field(default_factory=dict)
+    declined: tuple[Entry, str] | None = None
+    unfinished: Entry | None = None
+    """The entry whose stand-in was being traced when the trace stopped."""
+    stale: list[Entry] = field(default_factory=list)
+    settings: dict[str, Any] = field(default_factory=dict)
+    hoisted: list[Recipe] = field(default_factory=list)
+    locks: list[Any] = field(default_factory=list)
+    emitters: list[Callable[..., None]] = field(default_factory=list)
+    branches: list[Entry] = field(default_factory=list)
+    """Assumptions that the graph tests, in order."""
+    status: Value | None = None
+    """A tensor that is 0 for as long as every tested assumption holds."""
+    guesses: dict[str, Entry] = field(default_factory=dict)
+    """Assumptions that the graph asserts, by the name of the symbol that each is about."""
+    sealed_operators: int = 0
+    has_seals: bool = False
+    streams: set[str] = field(default_factory=set)
+    """The random streams that hoisted code draws from."""
+    sealed_streams: set[str] = field(default_factory=set)
+    communicates: bool = False
+
+    def may(self, repair: str, site: Site | None = None) -> bool:
+        return self.memory.refused.isdisjoint({(repair, None), (repair, site)})
+
+    def record(self, entry: Entry, frame: Frame | None, message: str, action: str, *unchecked: str) -> None:
+        if entry in self.acts:
+            self.acts[entry].count += 1
+        else:
+            self.acts[entry] = finding_at(frame, Cause(entry.cause), message, entry.repair, action, unchecked)
+
+
+def finding_at(
+    frame: Frame | None, cause: Cause, message: str, repair: str | None, action: str, unchecked: tuple[str, ...] = ()
+) -> Finding:
+    finding = Finding(cause, None, None, message, repair=repair, action=action, unchecked=unchecked)
+    if frame is not None:
+        finding.file, finding.line, finding.source = frame.file, frame.line, frame.text or None
+        finding.function = getattr(frame.code, "co_qualname", frame.code.co_name)
+    return finding
+
+
+def where(cursor: Cursor) -> tuple[Frame | None, Site | None]:
+    frame = users_frame(cursor.frames())
+    return frame, frame and site_of(frame.code, frame.namespace, frame.line)
+
+
+def in_backward(cursor: Cursor) -> bool:
+    """Whether this code will run during the user's backward, where nothing can be taken back."""
+    return cursor.in_subgraph and any(frame.code.co_name in ("backward", "vjp") for frame in cursor.frames())
+
+
+class Repair(Listener):
+    """A repair acts by itself at Dynamo's hooks, or proposes entries for an obstacle, or both."""
+
+    name: ClassVar[str]
+
+    def __init__(self, attempt: Attempt) -> None:
+        self.attempt = attempt
+        self.entries = [entry for entry in attempt.entries if entry.repair == self.name]
+
+    @classmethod
+    def propose(cls, obstacle: Obstacle) -> Iterator[Entry]:
+        """Entries that may remove an obstacle, the best first."""
+        yield from ()
+
+    def replace_piece(self, cursor: Cursor, entry: Entry, piece: Callable[..., Any], inputs: list[Value]) -> Value:
+        """Trace what stands in for the piece that ``entry`` cut out. May raise ``Declined``."""
+        raise NotImplementedError
+
+    def prepare(self, graph: GraphModule) -> None:
+        """Change the finished graph before it is compiled."""
+
+    def explain(self, cursor: Cursor, entry: Entry, fallback: str) -> tuple[Frame | None, str]:
+        """The place and the words for the finding of a proposed entry."""
+        obstacle = self.attempt.obstacles.get(entry)
+        return users_frame(cursor.frames()), obstacle.message if obstacle else fallback

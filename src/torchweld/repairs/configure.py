@@ -1,0 +1,110 @@
+"""configure: one of Dynamo's switches, for this program alone."""
+
+import ast
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import GraphModule
+
+from torchweld.causes import Cause
+from torchweld.host.cursor import Cursor, Declined
+from torchweld.host.places import frame_of, users_frame
+from torchweld.host.tracer import supported
+from torchweld.plan.entry import Entry
+from torchweld.repairs.base import Attempt, Obstacle, Repair
+from torchweld.source import names
+from torchweld.source.definition import definition_of, site_of
+from torchweld.source.pieces import statement_at
+
+
+@dataclass(frozen=True)
+class Switch:
+    settings: dict[str, Any]
+    sign: str
+    """A pattern for the errors that it may cure."""
+    cause: Cause
+    action: str
+
+
+_STATE_UNDER_CHECKPOINT = "state-under-checkpoint"
+STATIC_SIZES = "static-sizes"
+
+# A plan names a switch, never a setting, so that it cannot reach the rest of torch's configuration.
+SWITCHES = {
+    "rnn": Switch({"allow_rnn": True}, r"RNN|LSTM|GRU", Cause.UNSUPPORTED_OP, "lets Dynamo trace recurrent layers"),
+    _STATE_UNDER_CHECKPOINT: Switch(
+        {"skip_fwd_side_effects_in_bwd_under_checkpoint": True},
+        r"Unsafe side effect|Mutating a variable not in the current scope",
+        Cause.ACTIVATION_CHECKPOINT,
+        "stores the state once, in forward, and not again in the recomputation",
+    ),
+    "autograd-calls": Switch(
+        {"trace_autograd_ops": True}, r"trace_autograd_ops", Cause.UNSUPPORTED_OP, "lets Dynamo trace autograd calls"
+    ),
+    "constant-floats": Switch(
+        {"specialize_float": True},
+        r"SymFloat|\bzf\d|[Tt]ensorify",
+        Cause.DYNAMIC_SHAPE_FAILURE,
+        "compiles for each value of a Python float",
+    ),
+    STATIC_SIZES: Switch(
+        {"automatic_dynamic_shapes": False, "assume_static_by_default": True, "specialize_float": True},
+        r"Sym(Int|Node|Bool|Float)|symbolic|\bs\d+\b",
+        Cause.DYNAMIC_SHAPE_FAILURE,
+        "compiles for each size",
+    ),
+}
+
+
+class Configure(Repair):
+    name = "configure"
+
+    def __init__(self, attempt: Attempt) -> None:
+        super().__init__(attempt)
+        self._switched = {str(entry.get("switch")): entry for entry in self.entries if entry.get("switch") in SWITCHES}
+        for name, entry in self._switched.items():
+            attempt.settings.update(SWITCHES[name].settings)
+            if name != _STATE_UNDER_CHECKPOINT:
+                obstacle = attempt.obstacles.get(entry)
+                message = obstacle.message if obstacle else "the plan asks for this switch"
+                attempt.record(entry, obstacle and obstacle.frame, message, SWITCHES[name].action)
+
+    @classmethod
+    def propose(cls, obstacle: Obstacle) -> Iterator[Entry]:
+        for name, switch in SWITCHES.items():
+            if re.search(switch.sign, obstacle.detail) and supported(switch.settings):
+                yield Entry.of(cls.name, switch.cause, switch=name)
+
+    def writes_from_subgraph(self, cursor: Cursor) -> None:
+        """Eager repeats the write when it recomputes, so only a write that can be repeated may be skipped there."""
+        entry, frame = self._switched.get(_STATE_UNDER_CHECKPOINT), users_frame(cursor.frames())
+        if entry is None or frame is None:
+            return
+        definition = definition_of(frame.code, frame.namespace)
+        if definition is None or _accumulates(statement_at(definition, frame.line, frame.span)):
+            raise Declined("a checkpointed block changes state that its recomputation changes again")
+        self.attempt.record(entry, frame, "a checkpointed block stores state", SWITCHES[_STATE_UNDER_CHECKPOINT].action)
+
+    def prepare(self, graph: GraphModule) -> None:
+        """Report the reads that Dynamo captures only when it is asked to."""
+        for node in graph.graph.nodes:
+            frame = frame_of(node) if node.meta.get("unbacked_bindings") and "torchweld" not in str(node.target) else None
+            if frame is None or any((act.file, act.line) == (frame.file, frame.line) for act in self.attempt.acts.values()):
+                continue
+            if hasattr(node.meta.get("example_value"), "node"):
+                cause, message = Cause.SCALAR_EXTRACTION, "a tensor's value is read into Python"
+            else:
+                cause, message = Cause.DATA_DEPENDENT_SHAPE, "a result's size depends on a tensor's values"
+            entry = Entry.of(self.name, cause, site_of(frame.code, frame.namespace, frame.line), switch="capture")
+            self.attempt.record(entry, frame, message, "keeps it in the graph as a symbol")
+
+
+def _accumulates(statement: ast.stmt | None) -> bool:
+    if isinstance(statement, ast.Assign):
+        targets = {ast.unparse(node) for target in statement.targets for node in getattr(target, "elts", [target])}
+        return any(ast.unparse(node) in targets for node in ast.walk(statement.value) if not isinstance(node, ast.Name))
+    calls = (node for node in names.own_nodes([statement] if statement else []) if isinstance(node, ast.Call))
+    growing = any(getattr(call.func, "attr", "") in ("append", "extend", "insert", "pop", "popleft") for call in calls)
+    return statement is None or isinstance(statement, ast.AugAssign) or growing

@@ -1,0 +1,46 @@
+"""fence: what no other repair removes runs as plain Python, between compiled regions."""
+
+import sys
+from typing import Any
+
+from torchweld.causes import Cause, Finding
+from torchweld.host.cursor import Cursor, Declined, Value
+from torchweld.plan.entry import Entry
+from torchweld.repairs.base import Obstacle, Repair, finding_at
+
+_QUERIES = ("get_", "is_")
+
+
+class Communication(Declined):
+    """A trial must never communicate, so every rank makes its collectives in Python, in eager's order."""
+
+
+class Fence(Repair):
+    name = "fence"
+
+    def call(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
+        if "torch.distributed" in sys.modules and _communicates(function := cursor.peek(callee)):
+            raise Communication(f"{function.__name__} communicates with other ranks")
+        return None
+
+
+def _communicates(function: Any) -> bool:
+    module, name = getattr(function, "__module__", None), getattr(function, "__name__", None)
+    if not (callable(function) and isinstance(module, str) and isinstance(name, str)) or isinstance(function, type):
+        return False
+    homes = ("torch.distributed.distributed_c10d", "torch.distributed._functional_collectives", "torch.distributed.nn")
+    return module.startswith(homes) and not name.lstrip("_").startswith((*_QUERIES, "rank_", "resolve_"))
+
+
+def fence_finding(obstacle: Obstacle, reasons: list[str]) -> Finding:
+    """``reasons``: why the other repairs declined."""
+    finding = finding_at(obstacle.frame, obstacle.cause, obstacle.message, Fence.name, _ACTION)
+    finding.evidence = tuple(dict.fromkeys(reasons))
+    return finding
+
+
+def fence_entry(region: str, cause: Cause, site: Any, lines: frozenset[int], first_line: int) -> Entry:
+    return Entry.of(Fence.name, cause, site, region=region, lines=tuple(sorted(line - first_line for line in lines)))
+
+
+_ACTION = "runs this line as plain Python, and compiles what is round it"

@@ -1,0 +1,50 @@
+"""generalize: a Python value that has changed becomes an input, so that one variant serves all its values."""
+
+import torch
+
+from torchweld.causes import Cause
+from torchweld.host.cursor import Cursor, Declined, Value
+from torchweld.host.places import readable_path
+from torchweld.plan.entry import Entry
+from torchweld.repairs.base import Attempt, Repair, where
+
+
+class Generalize(Repair):
+    name = "generalize"
+
+    def __init__(self, attempt: Attempt) -> None:
+        super().__init__(attempt)
+        attempt.memory.integers.update({str(entry.get("input")): None for entry in self.entries if entry.get("input")})
+
+    def integer(self, cursor: Cursor, name: str, value: int) -> bool | None:
+        seen = self.attempt.memory.integers
+        if seen.setdefault(name, value) == value:
+            return None
+        seen[name] = None
+        if not self.attempt.may(self.name) or self.attempt.settings.get("automatic_dynamic_shapes") is False:
+            return None
+        entry = Entry.of(self.name, Cause.RECOMPILE_PYTHON_VALUE, input=name)
+        message = f"the integer {readable_path(name)} changes between calls"
+        self.attempt.record(entry, where(cursor)[0], message, "passes it to the graph as a symbol")
+        return True
+
+    def subscript(self, cursor: Cursor, container: Value, index: Value) -> Value | None:
+        """A symbolic index into a list would still compile once for each value, so the item is looked up first."""
+        if not cursor.is_symbol(index) or not self.attempt.may(self.name):
+            return None
+        try:
+            table, position = cursor.recipe(container), cursor.recipe(index)
+            items = table(cursor.scope)
+            if type(items) not in (list, tuple) or cursor.changes([id(items)]):
+                return None
+            item = items[position(cursor.scope)]
+        except (Declined, IndexError):
+            return None
+        if type(item) not in (int, float) and not isinstance(item, torch.Tensor):
+            return None
+        self.attempt.hoisted.append(lambda scope: table(scope)[position(scope)])
+        frame, site = where(cursor)
+        entry = Entry.of(self.name, Cause.RECOMPILE_PYTHON_VALUE, site, lookup=True)
+        message = "a list is indexed by a number that changes between calls"
+        self.attempt.record(entry, frame, message, "looks the item up before the graph, and passes it in")
+        return cursor.hoisted_input(item, varying=type(item) is int)

@@ -1,0 +1,157 @@
+"""The code inside a sealed operator, with the checks that each call of it must pass."""
+
+import itertools
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torchweld.host.cursor import Declined
+from torchweld.host.modes import autograd_enabled, save_modes
+from torchweld.host.tensors import TreeSpec, flatten, storage_key
+from torchweld.plan.entry import Entry
+from torchweld.repairs.base import Miss
+from torchweld.repairs.sealing.operators import Layout, Signature, empty
+from torchweld.repairs.sealing.shape_rules import Sample
+
+Builder = Callable[[Sequence[torch.Tensor], Sequence[int]], Any]
+"""Makes one of a piece's inputs from the operator's tensors and integers."""
+
+_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """One part of a piece's result."""
+
+    kind: str
+    """``tensor``, ``array`` or ``number``, which the operator returns; ``input`` or ``constant``, which it does not."""
+    value: Any = None
+
+
+def take_apart(result: Any, tensors: Sequence[torch.Tensor]) -> tuple[TreeSpec, list[Leaf], list[torch.Tensor]]:
+    parts, structure = flatten(result)
+    leaves, outputs = [], []
+    numpy = sys.modules.get("numpy")
+    for part in parts:
+        given = next((position for position, tensor in enumerate(tensors) if tensor is part), None)
+        if given is not None:
+            leaves.append(Leaf("input", given))
+        elif type(part) is torch.Tensor and part.layout is torch.strided:
+            leaves.append(Leaf("tensor"))
+            outputs.append(part)
+        elif numpy and isinstance(part, (numpy.ndarray, numpy.generic)) and part.dtype.kind in "biufc":
+            leaves.append(Leaf("array"))
+            outputs.append(torch.from_numpy(numpy.array(part, order="C")))
+        elif type(part) in _NUMBERS:
+            leaves.append(Leaf("number", type(part)))
+            outputs.append(torch.tensor(part, dtype=_NUMBERS[type(part)]))
+        elif part is None or isinstance(part, (str, torch.dtype, torch.device)):
+            leaves.append(Leaf("constant", part))
+        else:
+            raise Declined(f"it gives a {type(part).__name__}, which a graph cannot hold")
+    return structure, leaves, outputs
+
+
+def layout_of(tensor: torch.Tensor) -> Layout:
+    dims = range(tensor.dim())
+    order = tuple(dims) if tensor.is_contiguous() else tuple(sorted(dims, key=lambda dim: -tensor.stride(dim)))
+    return Layout(tensor.dtype, tensor.device, order)
+
+
+def shares_memory(outputs: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor]) -> bool:
+    keys = {storage_key(tensor) for tensor in outputs}
+    return len(keys) < len(outputs) or any(storage_key(tensor) in keys for tensor in tensors)
+
+
+@dataclass(eq=False)
+class SealedBody:
+    entry: Entry
+    piece: Callable[..., Any]
+    builders: list[Builder]
+    features: Callable[[Sequence[torch.Tensor], Sequence[int]], tuple[int, ...]]
+    signature: Signature
+    structure: TreeSpec
+    leaves: list[Leaf]
+    samples: list[Sample]
+    autocast: tuple[tuple[str, torch.dtype], ...]
+
+    def _run(self, tensors: Sequence[torch.Tensor], numbers: Sequence[int]) -> Any:
+        inputs = [build(tensors, numbers) for build in self.builders]
+        if not self.autocast:
+            return self.piece(*inputs)
+        # A compiled graph runs with autocast off, its casts being part of it.
+        restore = save_modes()
+        try:
+            for device, dtype in self.autocast:
+                torch.set_autocast_enabled(device, True)
+                torch.set_autocast_dtype(device, dtype)
+            return self.piece(*inputs)
+        finally:
+            restore()
+
+    def forward(self, arguments: tuple[Any, ...]) -> Any:
+        signature = self.signature
+        count = len(signature.written)
+        tensors = [tensor.detach() if tensor.requires_grad else tensor for tensor in arguments[:count]]
+        if signature.has_status and arguments[count].tolist():
+            raise Miss(status=arguments[count].tolist())
+        numbers = arguments[count + signature.has_status] if signature.has_numbers else ()
+        result = self._run(tensors, numbers)
+        if result is None and self.leaves == _NOTHING:
+            return None
+        if type(result) is torch.Tensor and self.leaves == _ONE_TENSOR and self.structure.is_leaf():
+            outputs = [result]
+        else:
+            try:
+                structure, leaves, outputs = take_apart(result, tensors)
+            except Declined:
+                raise Miss(self.entry, final=True) from None
+            if leaves != self.leaves or structure != self.structure:
+                raise Miss(self.entry, final=True)
+        if shares_memory(outputs, tensors):
+            raise Miss(self.entry, final=True)
+        outputs = self._as_promised(outputs, arguments[-2] if outputs else (), tensors, numbers)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
+
+    def _as_promised(
+        self, outputs: list[torch.Tensor], promised: Sequence[int], tensors: Any, numbers: Any
+    ) -> list[torch.Tensor]:
+        start = 0
+        for position, (output, layout) in enumerate(zip(outputs, self.signature.results, strict=True)):
+            shape, expected = list(output.shape), list(promised[start : start + len(layout.order)])
+            start += len(expected)
+            for dim in layout.unknown if len(shape) == len(expected) else ():
+                expected[dim] = shape[dim]
+            if shape != expected or output.dtype is not layout.dtype or output.device != layout.device:
+                self.samples.append(Sample(self.features(tensors, numbers), sizes_of(outputs)))
+                raise Miss(self.entry, final=True)
+            if output.storage_offset() or output.stride() != _strides(shape, layout.order):
+                outputs[position] = empty(shape, layout).copy_(output)
+        return outputs
+
+    def backward(self, gradients: list[torch.Tensor], tensors: list[torch.Tensor], numbers: list[int]) -> Any:
+        wanted = self.signature.wants_gradient
+        with autograd_enabled():
+            tensors = [tensor.detach().requires_grad_(wants) for tensor, wants in zip(tensors, wanted, strict=True)]
+            outputs = take_apart(self._run(tensors, numbers), tensors)[2]
+            pairs = [pair for pair in zip(outputs, gradients, strict=True) if pair[0].requires_grad]
+            sources = list(itertools.compress(tensors, wanted))
+            found = torch.autograd.grad([o for o, _ in pairs], sources, [g for _, g in pairs], materialize_grads=True)
+        return [gradient.clone(memory_format=torch.contiguous_format) for gradient in found]
+
+
+_NOTHING, _ONE_TENSOR = [Leaf("constant")], [Leaf("tensor")]
+
+
+def sizes_of(tensors: Sequence[torch.Tensor]) -> tuple[int, ...]:
+    return tuple(size for tensor in tensors for size in tensor.shape)
+
+
+def _strides(shape: list[int], order: tuple[int, ...]) -> tuple[int, ...]:
+    strides, step = [0] * len(shape), 1
+    for dim in reversed(order):
+        strides[dim], step = step, step * max(shape[dim], 1)
+    return tuple(strides)

@@ -1,0 +1,257 @@
+"""Cutting an expression or a run of statements out of a function, to be called from where it stood."""
+
+import ast
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+from torchweld.source import names
+from torchweld.source.building import expression, is_made_up, just_after, keep_variables, listed, spell_out_super, template
+from torchweld.source.definition import Definition, Function, Span, span_of
+
+CALL, EXPRESSION, STATEMENTS = "call", "expression", "statements"
+_LONGEST_RUN = 12
+
+
+class CannotCut(Exception):
+    """The span names nothing that can be moved."""
+
+
+@dataclass(frozen=True)
+class Cut:
+    form: str
+    """``call`` leaves the arguments behind; ``expression`` and ``statements`` take everything."""
+    span: Span
+
+
+@dataclass(frozen=True)
+class Candidate:
+    cut: Cut
+    nodes: Sequence[ast.AST]
+    repeated: bool
+    """Inside a comprehension, so it runs once for each item."""
+
+
+def candidates(definition: Definition, line: int, span: Span | None) -> Iterator[Candidate]:
+    """The pieces round a place in a function, from the smallest up."""
+    if names.reads_own_frame(definition.node):
+        return
+    path = _path_to(definition.node, line, span)
+    for depth in range(len(path) - 1, 0, -1):
+        node = path[depth]
+        repeated = any(isinstance(outer, names.COMPREHENSIONS) for outer in path[:depth])
+        is_whole_value = isinstance(path[depth - 1], (ast.stmt, ast.Lambda)) and isinstance(node, ast.expr)
+        if isinstance(node, ast.Call) and (node.args or node.keywords):
+            yield Candidate(Cut(CALL, span_of(node)), [node], repeated)
+        if isinstance(node, (ast.Call, ast.ListComp)) or (is_whole_value and _is_read(node)):
+            yield Candidate(Cut(EXPRESSION, span_of(node)), [node], repeated)
+        if isinstance(node, ast.stmt):
+            for run in _runs_round(node, path[depth - 1]):
+                yield Candidate(Cut(STATEMENTS, span_of(run[0], run[-1])), run, False)
+
+
+def statement_at(definition: Definition, line: int, span: Span | None) -> ast.stmt | None:
+    return next((n for n in reversed(_path_to(definition.node, line, span)[1:]) if isinstance(n, ast.stmt)), None)
+
+
+class Twin:
+    """A private copy of a function in which pieces are replaced by calls of markers."""
+
+    def __init__(self, definition: Definition) -> None:
+        self.definition, self.node = definition, definition.editable()
+        code = definition.code
+        if "__class__" in code.co_freevars:
+            spell_out_super(self.node)
+        self._variables = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+
+    def cut(self, cut: Cut, marker: str) -> CodeType:
+        """Put a call of ``marker`` in the piece's place, and return the piece as a function of its inputs."""
+        if cut.form == STATEMENTS:
+            return self._cut_statements(cut.span, marker)
+        for parent in ast.walk(self.node):
+            for child in ast.iter_child_nodes(parent):
+                if isinstance(child, ast.expr) and span_of(child) == cut.span:
+                    return self._cut_expression(parent, child, cut.form, marker)
+        raise CannotCut("no expression stands there")
+
+    def code(self) -> CodeType:
+        original = self.definition.code
+        keep_variables(self.node, (*original.co_cellvars, *original.co_freevars))
+        if isinstance(self.node, ast.FunctionDef) and (cells := original.co_cellvars):
+            self.node.body += template(f"if False: {' = '.join(cells)} = None", just_after(self.node.body[-1]))
+        code = self.definition.build(self.node)
+        if not set(code.co_cellvars) <= set(original.co_cellvars) or code.co_freevars != original.co_freevars:
+            raise CannotCut("the edit changes the function's closure")
+        return code
+
+    def block_with(self, span: Span) -> tuple[list[ast.stmt], int, int]:
+        for parent in ast.walk(self.node):
+            is_function = parent is self.node and isinstance(parent, ast.FunctionDef)
+            for block in [self.node.body] if is_function else names.blocks_of(parent):
+                assert isinstance(block, list)
+                inside = [i for i, statement in enumerate(block) if _covers(span, statement)]
+                if inside and span_of(block[inside[0]], block[inside[-1]]) == span:
+                    return block, inside[0], inside[-1] + 1
+        raise CannotCut("no statements stand there")
+
+    def _cut_expression(self, parent: ast.AST, node: Any, form: str, marker: str) -> CodeType:
+        if names.stored([node]) or not names.can_move(node):
+            raise CannotCut("the expression binds a name")
+        enclosing = [n for n in ast.walk(self.node) if isinstance(n, names.COMPREHENSIONS) and n is not node]
+        targets = (c.target for n in enclosing if _within(span_of(node), span_of(n)) for c in n.generators)
+        inputs = _Inputs(self._variables | names.stored(targets), node)
+        piece = copy.deepcopy(node)
+        if form == CALL and isinstance(piece, ast.Call):
+            for position, argument in enumerate(piece.args):
+                if isinstance(argument, ast.Starred):
+                    argument.value = inputs.take(argument.value)
+                else:
+                    piece.args[position] = inputs.take(argument)
+            for keyword in piece.keywords:
+                keyword.value = inputs.take(keyword.value)
+        piece = inputs.visit(piece)
+        body = template("PIECE" if isinstance(parent, ast.Expr) else "return PIECE", node, PIECE=piece)
+        _replace(parent, node, marker_call(marker, inputs.values, node))
+        return self._function(inputs.names, body, node)
+
+    def _cut_statements(self, span: Span, marker: str) -> CodeType:
+        block, start, end = self.block_with(span)
+        run = block[start:end]
+        returns = isinstance(run[-1], ast.Return)
+        written = names.stored(run)
+        if written & ((set(self.definition.code.co_freevars) | names.captured(self.node)) - names.captured(_as(run))):
+            raise CannotCut("the statements bind a name that another function shares")
+        if written - self._variables or not all(map(names.can_move, run[:-1] if returns else run)):
+            raise CannotCut("the statements cannot move")
+        outputs = [] if returns else sorted(written & names.read_after(self.node, run))
+        inputs = _Inputs(self._variables - written, run[0])
+        body = [inputs.visit(copy.deepcopy(statement)) for statement in run]
+        carried = sorted(written & (names.read_first(run) | (set(outputs) - names.surely_stored(run))))
+        call = marker_call(marker, [*inputs.values, *(expression(name, run[0]) for name in carried)], run[0])
+        block[start:end] = template("return CALL" if returns else f"{listed(outputs)} = CALL", run[0], CALL=call)
+        block[start].end_lineno, block[start].end_col_offset = span[2:]
+        return self._function(inputs.names + carried, body + template(f"return {listed(outputs)}", run[-1]), run[0])
+
+    def _function(self, parameters: list[str], body: list[ast.stmt], at: ast.AST) -> CodeType:
+        node = template(f"def piece({', '.join(parameters)}): BODY", at, BODY=body)[0]
+        return self.definition.build(node, free=()).replace(co_name=self.definition.code.co_name)
+
+
+def marker_call(marker: str, arguments: list[Any], at: ast.AST) -> Any:
+    # The conditional folds away. It only keeps Python from warning that a string is called.
+    call = expression(f"({marker!r} if True else None)()", at)
+    call.args = arguments
+    return call
+
+
+class _Inputs(ast.NodeTransformer):
+    """Replaces each variable, with the attributes read from it, by a parameter."""
+
+    def __init__(self, variables: set[str], at: ast.AST) -> None:
+        self._variables, self._at = variables, at
+        self.names: list[str] = []
+        self.values: list[ast.expr] = []
+        self._known: dict[str, str] = {}
+
+    def take(self, value: ast.expr) -> Any:
+        self.names.append(f"input_{len(self.names)}_")
+        self.values.append(value)
+        return expression(self.names[-1], value)
+
+    def visit_Call(self, node: ast.Call) -> Any:
+        if not isinstance(node.func, ast.Attribute):
+            return self.generic_visit(node)
+        # A method stays with the piece; only its receiver is an input.
+        method, node.func = node.func, node.func.value
+        self.generic_visit(node)
+        method.value, node.func = node.func, method
+        return node
+
+    def visit_Attribute(self, node: ast.Attribute) -> Any:
+        root: ast.expr = node
+        while isinstance(root, ast.Attribute) and root.attr not in ("ctypes", "grad"):
+            root = root.value
+        if isinstance(node.ctx, ast.Load) and isinstance(root, ast.Name) and root.id in self._variables:
+            return self._once(node)
+        return self.generic_visit(node)
+
+    def visit_Name(self, node: ast.Name) -> Any:
+        return self._once(node) if node.id in self._variables and isinstance(node.ctx, ast.Load) else node
+
+    def _nested(self, node: Any) -> Any:
+        outer = self._variables
+        if isinstance(node, names.COMPREHENSIONS):
+            first, node.generators[0].iter = self.visit(node.generators[0].iter), ast.Constant(None)
+            self._variables = outer - names.stored(clause.target for clause in node.generators)
+            self.generic_visit(node)
+            node.generators[0].iter = first
+        else:
+            own = names.stored(node.body) if isinstance(node.body, list) else set()
+            self._variables = outer - set(names.parameters(node)) - own
+            self.generic_visit(node)
+        self._variables = outer
+        return node
+
+    visit_ListComp = visit_SetComp = visit_DictComp = visit_GeneratorExp = visit_Lambda = visit_FunctionDef = _nested
+
+    def _once(self, node: ast.expr) -> Any:
+        text = ast.unparse(node)
+        if text not in self._known:
+            self._known[text] = self.take(node).id
+        return expression(self._known[text], node)
+
+
+def _path_to(function: Function, line: int, span: Span | None) -> list[ast.AST]:
+    """The nodes that enclose a place, outermost first."""
+
+    def encloses(node: Any) -> bool:
+        if not hasattr(node, "lineno"):
+            return any(map(encloses, ast.iter_child_nodes(node)))
+        return _within(span, span_of(node)) if span else node.lineno <= line <= node.end_lineno
+
+    path: list[ast.AST] = [function]
+    while len(path) == 1 or not isinstance(path[-1], names.SCOPES):
+        children = [child for child in ast.iter_child_nodes(path[-1]) if encloses(child)]
+        if not children:
+            break
+        # Without columns, a line's outermost call is the best guess.
+        path.append(max(children, key=lambda child: any(isinstance(n, ast.Call) for n in ast.walk(child))))
+    return path
+
+
+def _runs_round(statement: ast.stmt, parent: Any) -> Iterator[list[ast.stmt]]:
+    """The statement, then it with the later statements that use what it bound."""
+    blocks = [parent.body] if isinstance(parent, ast.FunctionDef) else names.blocks_of(parent)
+    block = next((block for block in blocks if statement in block), [statement])
+    start = block.index(statement)
+    if not isinstance(statement, (ast.Expr, ast.Return)):
+        yield [statement]
+    for end in range(start + 1, min(len(block), start + _LONGEST_RUN)):
+        if not is_made_up(block[end]) and names.loaded([block[end]]) & names.stored(block[start:end]):
+            yield block[start : end + 1]
+
+
+def _as(run: list[ast.stmt]) -> ast.AST:
+    return ast.Module(run, [])
+
+
+def _is_read(node: Any) -> bool:
+    return not isinstance(node, (ast.Name, ast.Constant)) and isinstance(getattr(node, "ctx", ast.Load()), ast.Load)
+
+
+def _covers(span: Span, statement: ast.stmt) -> bool:
+    return _within(span_of(statement), span) and not is_made_up(statement)
+
+
+def _within(inner: Span, outer: Span) -> bool:
+    return outer[:2] <= inner[:2] and inner[2:] <= outer[2:]
+
+
+def _replace(parent: ast.AST, old: ast.AST, new: ast.AST) -> None:
+    for field, value in ast.iter_fields(parent):
+        if value is old:
+            setattr(parent, field, new)
+        elif isinstance(value, list):
+            value[:] = [new if item is old else item for item in value]

@@ -1,0 +1,114 @@
+"""The call check: a whole trial call, taken back, against eager's answer to the same call.
+
+The trial runs the captured graph plainly, so a difference here is Dynamo's or a repair's. What the backend made
+of that graph is the graph check's business.
+"""
+
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torchweld.host.modes import modes_kept, unobserved
+from torchweld.host.tensors import plain_tensors, storage_key
+from torchweld.observe.journal import SavedTensor
+from torchweld.observe.snapshot import Change, Snapshot, undo
+from torchweld.observe.streams import RandomState
+from torchweld.verify.graph_run import stand_ins
+from torchweld.verify.structure import Comparison
+
+CHECKED = "results, their types and aliasing, changed arguments, buffers, Python state and random streams, against eager"
+
+
+class CannotTakeBack(Exception):
+    """A trial of this call would do something that cannot be undone."""
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    message: str
+    may_be_lazy_setup: bool = False
+    """Only eager changed something, as it does when it fills a cache for the first time."""
+
+
+class CallCheck:
+    def __init__(self, roots: Iterable[Any]) -> None:
+        self.thread = threading.get_ident()
+        self._before = Snapshot(roots)
+        self._changes: list[Change] = []
+        self._saved: list[SavedTensor] = []
+        self._written: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._targets: list[Any] = []
+        self._result: Any = None
+        self.inputs: Sequence[Any] = ()
+        """The graph's inputs in the trial."""
+
+    def will_change(self, objects: Iterable[Any]) -> None:
+        self._targets = list(objects)
+        for target in self._targets:
+            if not self._before.add_written(target):
+                raise CannotTakeBack(f"the call advances a {type(target).__name__}")
+
+    def run_graph(self, graph: Callable[..., Any], inputs: Sequence[Any], written: Iterable[int]) -> Any:
+        self.inputs = inputs
+        self._before.add(inputs)
+        self._saved = [SavedTensor(inputs[position]) for position in written]
+        return graph(*stand_ins(inputs)[0])
+
+    def trial(self, run: Callable[[], Any]) -> Any:
+        """Run, remember all that happened, and take it back."""
+        start = RandomState()
+        try:
+            with modes_kept(), unobserved():
+                self._result = run()
+            with plain_tensors():
+                self._written = [(saved.tensor, saved.tensor.detach().clone()) for saved in self._saved]
+            self._streams = RandomState()
+        finally:
+            # Another thread's changes are not ours to undo.
+            ours = Snapshot(self._targets) if threading.active_count() > 1 else None
+            self._changes = [c for c in self._before.changes() if ours is None or _is_ours(c, ours, self._targets)]
+            undo(self._changes)
+            for saved in reversed(self._saved):
+                saved.restore()
+            self._saved = []
+            start.restore()
+        return self._result
+
+    def compare(self, answer: Any, emitted_to: Iterable[Any] = ()) -> Mismatch | None:
+        """Call this straight after eager. ``emitted_to``: the streams and bars that only eager has written to."""
+        eagers = {change.key: change for change in self._before.changes()}
+        comparison = Comparison(self._before)
+        with torch.no_grad():
+            found = comparison.difference(self._result, answer, "the result")
+            for tensor, values in self._written:
+                with plain_tensors():
+                    found = found or comparison.values(values, tensor.detach(), "a tensor that is changed in place")
+            for change in self._changes:
+                now = eagers.pop(change.key).after if change.key in eagers else change.before
+                found = found or _state_difference(comparison, change.after, now, change.label)
+            if streams := self._streams.differs_from(RandomState()):
+                found = found or f"the random stream of {streams[0]} ends elsewhere than in eager"
+            if found:
+                return Mismatch(found)
+            ours = {storage_key(tensor) for tensor, _ in self._written}
+            if any(storage_key(tensor) not in ours for tensor in self._before.written_tensors()):
+                return Mismatch("eager changes a tensor in place, and the compiled call does not", True)
+            ignored = Snapshot(emitted_to)
+            for change in eagers.values():
+                if change.target not in ignored and (
+                    found := _state_difference(Comparison(Snapshot()), change.before, change.after, change.label)
+                ):
+                    return Mismatch(found, True)
+        return None
+
+
+def _is_ours(change: Change, reached: Snapshot, targets: list[Any]) -> bool:
+    return change.target in reached or any(change.target is getattr(t, "__dict__", None) for t in targets)
+
+
+def _state_difference(comparison: Comparison, got: Any, want: Any, label: str) -> str | None:
+    found = comparison.difference(got, want, label)
+    return found and f"after the call, {found}"
