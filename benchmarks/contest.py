@@ -1,5 +1,6 @@
 """Eager, torch.compile and torchweld on one workload, measured from the outside."""
 
+import os
 import random
 import statistics
 import time
@@ -93,6 +94,7 @@ def _until_steady(call: Callable[[], Any]) -> float:
 
 
 def _graphs_run(call: Callable[[], Any]) -> int:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler announces each start and stop.
     with profile(activities=[ProfilerActivity.CPU]) as recording:
         call()
     return sum(event.name.startswith("## Call CompiledFxGraph") for event in recording.events())

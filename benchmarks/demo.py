@@ -21,7 +21,7 @@ def main() -> None:
     console.print(f"{workload.title}\n{machine()}\nCompiling it twice from a cold cache takes a minute or two.\n")
     results = contest(workload, rounds=100, order=random.Random(0))
     console.print(torchweld.report(results[WELDED].model))
-    console.print(table(results))
+    console.print("", table(results), "")
     console.print("Times are medians of 100 shuffled rounds, with quartiles in brackets.")
 
 

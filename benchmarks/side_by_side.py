@@ -36,7 +36,7 @@ def main() -> int:
         workload = WORKLOADS[name]()
         results = contest(workload, options.rounds, order)
         console.print(f"{name}: {workload.title}", style="bold")
-        console.print(table(results))
+        console.print(table(results), "")
         if name in TARGETS and not results[STOCK].error:
             met = statistics.median(speedups(results[WELDED], results[STOCK])) >= TARGETS[name]
             console.print(f"Target of {TARGETS[name]} times torch.compile: {'met' if met else 'MISSED'}\n")

@@ -33,7 +33,7 @@ def speedups(result: Result, reference: Result) -> list[float]:
 
 def table(results: dict[str, Result]) -> Table:
     columns = {name: _column(name, results) for name in results}
-    drawn = Table("", box=box.SIMPLE_HEAD, pad_edge=False)
+    drawn = Table("", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     for name in columns:
         drawn.add_column(name, justify="right")
     for label in columns[EAGER]:
@@ -48,13 +48,13 @@ def _column(name: str, results: dict[str, Result]) -> dict[str, str]:
     scale, unit = (1e3, "ms") if statistics.median(results[EAGER].samples) > 1e-4 else (1e6, "us")
     column = {
         "graphs a call": "" if name == EAGER else str(result.graphs),
-        "difference from eager": "" if name == EAGER else f"{result.difference:.1e}",
-        "seconds until steady": "" if name == EAGER else f"{result.cold_seconds:.1f}",
+        "max difference": "" if name == EAGER else f"{result.difference:.1e}",
+        "s until steady": "" if name == EAGER else f"{result.cold_seconds:.1f}",
         f"{unit} a call": _spread([sample * scale for sample in result.samples]),
     }
     for other in (EAGER, STOCK):
         if not results[other].error:
-            column[f"speed over {other}"] = "" if other == name else _spread(speedups(result, results[other]))
+            column[f"speed / {other}"] = "" if other == name else _spread(speedups(result, results[other]))
     return column
 
 

@@ -25,7 +25,8 @@ def test_a_new_break_fails_against_the_baseline_and_is_annotated(shell):
     baseline = (shell.folder / "torchweld-baseline.json").read_text()
     assert str(shell.folder) not in baseline
 
-    shell.write("main.py", "\n\n" + PROGRAM.format(line="pass"))
+    # Every line moves, and torch is first imported by torchweld itself.
+    shell.write("main.py", "\n    from torchweld import freeze\n" + PROGRAM.format(line="pass"))
     assert shell.torchweld("check", "main.py").returncode == 0
 
     shell.write("main.py", PROGRAM.format(line="x = x * 2 if x.sum() > 0 else x"))

@@ -35,19 +35,6 @@ def test_an_unchanged_script_is_repaired_reported_and_planned_even_when_it_fails
     assert "main.py:13" in result.stderr and "\x1b" not in result.stderr
 
 
-def test_a_script_may_import_torchweld_before_torch(shell):
-    source = """
-        from torchweld.engine.api import summarize
-        import torch
-        double = torch.compile(lambda x: x * 2, backend="eager")
-        double(torch.ones(2))
-        print(summarize(double).calls)
-    """
-    shell.write("main.py", source)
-    result = shell.torchweld("run", "main.py")
-    assert result.stdout == "1\n", result.stderr
-
-
 def test_ranks_share_a_plan_write_their_own_reports_and_print_one(shell):
     shell.write("main.py", PRINTING)
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]

@@ -10,7 +10,7 @@ from torchweld.causes import Finding, page
 from torchweld.engine.summary import Summary
 
 REPAIRED, FENCED, OPEN = "repaired", "left to Python", "not repaired"
-NO_PROGRAMS = "Nothing was compiled: the program made no call to torch.compile or Module.compile."
+NO_PROGRAMS = "Nothing was compiled: the program called nothing that came from torch.compile or Module.compile."
 NO_FINDINGS = "Nothing needed repair."
 
 _INSTALLED = re.compile(r"^.*[\\/](?:site|dist)-packages[\\/]")
@@ -69,7 +69,8 @@ def details(finding: Finding) -> list[tuple[str, str]]:
 
 
 def remarks(summary: Summary) -> list[tuple[str, str]]:
-    groups = (("Checked", summary.checked), ("Not checked", summary.unchecked), ("Note", summary.notes))
+    checked = ["; ".join(summary.checked)] if summary.checked else []
+    groups = (("Checked", checked), ("Not checked", summary.unchecked), ("Note", summary.notes))
     return [(label, text) for label, texts in groups for text in texts]
 
 
