@@ -1,5 +1,6 @@
 """Eager, torch.compile and torchweld on one workload, measured from the outside."""
 
+import logging
 import os
 import random
 import statistics
@@ -36,6 +37,8 @@ class Result:
 
 def contest(workload: Workload, rounds: int, order: random.Random) -> dict[str, Result]:
     """Each round times every contender briefly, in a new order, so that a busy machine slows them alike."""
+    # torch.compile logs a page for some breaks, and the table has their number.
+    torch._logging.set_logs(dynamo=logging.ERROR)
     compilers: dict[str, Callable[..., Any]] = {EAGER: lambda f: f, STOCK: torch.compile, WELDED: torchweld.compile}
     results = {}
     for name, compiler in compilers.items():

@@ -1,6 +1,5 @@
 """A real library's model in eager, under torch.compile and under torchweld: python -m benchmarks.demo"""
 
-import logging
 import random
 
 import torch
@@ -15,12 +14,10 @@ from benchmarks.workloads import longformer
 def main() -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    # torch.compile logs a page for each break. The table has their number, and the report their causes.
-    torch._logging.set_logs(dynamo=logging.ERROR)
     console, workload = Console(highlight=False, markup=False), longformer()
     console.print(f"{workload.title}\n{machine()}\nCompiling it twice from a cold cache takes a minute or two.\n")
     results = contest(workload, rounds=100, order=random.Random(0))
-    console.print(torchweld.report(results[WELDED].model))
+    console.print(torchweld.report(results[WELDED].model), soft_wrap=True)
     console.print("", table(results), "")
     console.print("Times are medians of 100 shuffled rounds, with quartiles in brackets.")
 

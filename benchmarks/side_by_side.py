@@ -1,9 +1,11 @@
 """Time eager, torch.compile and torchweld in one run: python -m benchmarks.side_by_side [WORKLOAD]..."""
 
 import argparse
+import multiprocessing
 import random
 import statistics
 import sys
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 from rich.console import Console
@@ -29,19 +31,28 @@ def main() -> int:
         parser.error("it takes at least 2 rounds and 1 thread")
 
     torch.set_num_threads(options.threads)
-    console, order, missed = Console(highlight=False, markup=False), random.Random(options.seed), False
-    console.print(f"{machine()}\nMedians of {options.rounds} rounds, with quartiles in brackets.\n")
+    print(f"{machine()}\nMedians of {options.rounds} rounds, with quartiles in brackets.\n", flush=True)
+    met = []
     for name in options.workloads or WORKLOADS:
-        torch.manual_seed(options.seed)
-        workload = WORKLOADS[name]()
-        results = contest(workload, options.rounds, order)
-        console.print(f"{name}: {workload.title}", style="bold")
-        console.print(table(results), "")
-        if name in TARGETS and not results[STOCK].error:
-            met = statistics.median(speedups(results[WELDED], results[STOCK])) >= TARGETS[name]
-            console.print(f"Target of {TARGETS[name]} times torch.compile: {'met' if met else 'MISSED'}\n")
-            missed |= not met
-    return int(missed)
+        # Once torch.compile has given up on a function, it skips it in every later model of that process.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+            met.append(fresh.submit(_measure, name, options).result())
+    return 0 if all(met) else 1
+
+
+def _measure(name: str, options: argparse.Namespace) -> bool:
+    """Print one workload's table, and say whether it met its target."""
+    torch.set_num_threads(options.threads)
+    torch.manual_seed(options.seed)
+    console, workload = Console(highlight=False, markup=False), WORKLOADS[name]()
+    results = contest(workload, options.rounds, random.Random(options.seed))
+    console.print(f"{name}: {workload.title}", style="bold")
+    console.print(table(results), "")
+    if name not in TARGETS or results[STOCK].error:
+        return True
+    met = statistics.median(speedups(results[WELDED], results[STOCK])) >= TARGETS[name]
+    console.print(f"Target of {TARGETS[name]} times torch.compile: {'met' if met else 'MISSED'}\n")
+    return met
 
 
 if __name__ == "__main__":
