@@ -28,7 +28,7 @@ _TENSOR_GUARD = re.compile(
     r"(?:size|stride|rank|dtype|dispatchkeyset|requiresgrad)mismatch|\.(?:size|stride|storageoffset)\(\)|\.shape\["
 )
 _VALUE_GUARD = re.compile(
-    r"==|!=|<=|>=|check(?:obj|type)id|globalstatechanged|isnone|isnotnone|keyerroron|dictcontains|hasattr"
+    r"==|!=|<=|>=|check(?:obj|type)id|globalstatechanged|isnone|isnotnone|keyerroron|dictcontains|hasattr|gotdeallocated"
 )
 _OPERATOR_CALL = re.compile(r"callfunction[a-z0-9]{1,80}\.[a-z0-9.]{1,120}\(")
 _FAKE_CALL = Phrases("TorchRuntimeError", "Failed running call_", "failed to run FX node", "making fake tensor call")
@@ -40,7 +40,7 @@ def classify(message: str) -> Cause:
         message = message[: _LONGEST_MESSAGE // 2] + message[-_LONGEST_MESSAGE // 2 :]
     text = _ADVICE.sub("", _USER_STACK.split(squeeze(message), maxsplit=1)[0])
     if _RECOMPILE.found_in(text):
-        return classify_guard(text)
+        return classify_guard(message)
     for cause, phrases in wording.RULES:
         if phrases.found_in(text):
             return cause
@@ -52,14 +52,16 @@ def classify(message: str) -> Cause:
         return Cause.BACKEND_CRASH
     if wording.USER_BUG.found_in(text):
         return Cause.NOT_A_COMPILE_BUG
-    if wording.GRAPH_BREAK.found_in(text) and wording.PYTHON_CONSTRUCT.found_in(text) and not _FAKE_CALL.found_in(text):
-        return Cause.UNTRACEABLE_PYTHON
-    return Cause.UNKNOWN
+    if not wording.GRAPH_BREAK.found_in(text) or _FAKE_CALL.found_in(text):
+        return Cause.UNKNOWN
+    if wording.TORCH_FEATURE.found_in(text):
+        return Cause.UNSUPPORTED_OP
+    return Cause.UNTRACEABLE_PYTHON if wording.PYTHON_CONSTRUCT.found_in(text) else Cause.UNKNOWN
 
 
 def classify_guard(failed_guard: str) -> Cause:
     """Tell a recompile for a tensor's layout from one for a Python value."""
-    text = squeeze(failed_guard)
+    text = squeeze(re.sub(r"\s#\s.*", "", failed_guard))
     tensor, value = _TENSOR_GUARD.search(text), _VALUE_GUARD.search(text)
     if tensor:
         return Cause.RECOMPILE_SHAPE

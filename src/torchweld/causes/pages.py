@@ -226,7 +226,8 @@ _PAGES = {
     Cause.UNKNOWN: Page(
         "Not enough to go on",
         "The text does not show a known cause.",
-        "Paste the whole output, from `Traceback` to the end of the `from user code:` section. If nothing is raised, "
-        "run again with `TORCH_LOGS=graph_breaks,recompiles`, or set `TORCH_TRACE` to a folder and explain that folder.",
+        "Paste the whole output, from `Traceback` to the end of the `from user code:` section. "
+        "If nothing is raised, run again with `TORCH_LOGS=graph_breaks,recompiles`, "
+        "or set `TORCH_TRACE` to a folder and explain that folder.",
     ),
 }
