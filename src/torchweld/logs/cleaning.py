@@ -28,7 +28,6 @@ _BAR = r"%\|[^|\n]{0,400}\|[^\[\n]{0,40}\[[^\]\n]{0,200}\]"
 _REDRAWN_BAR = re.compile(rf"\r[^\r\n%]{{0,80}}?{_BAR}")
 _PROGRESS_BAR = re.compile(rf"(?:100|\d\d?){_BAR}")
 _CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?"
-_LEVEL = r"(?:DEBUG|INFO|WARNING|ERROR|CRITICAL)"
 _DECORATIONS = (
     re.compile(rf"[VIWEFC]\d{{4}} {_CLOCK} +\d{{1,20}} [^\s\]]{{1,300}}:\d{{1,6}}\](?: \[!?[\d/_-]{{3,20}}\])?"),
     re.compile(
@@ -36,8 +35,8 @@ _DECORATIONS = (
     ),
     re.compile(rf"\[(?:\d{{4}}-\d\d-\d\d[ T])?{_CLOCK}(?:Z| [A-Z]{{2}}\d{{1,4}})?\]:?"),
     re.compile(rf"20\d\d[-/]\d\d[-/]\d\d[ T]{_CLOCK}(?:Z|[+-]\d\d:?\d\d)?(?: std(?:err|out) [FP]| [-|](?= ))?"),
+    *(re.compile(rf"{level} \d\d-\d\d {_CLOCK} \[?[\w./]{{1,100}}:\d{{1,6}}\]") for level in ("ERROR", "WARNING")),
 )
-_VLLM = re.compile(rf"{_LEVEL} \d\d-\d\d {_CLOCK} \[?[\w./]{{1,100}}:\d{{1,6}}\]")
 _MARGIN = re.compile(r"\n(?:[ \t]{0,8}(?:>|E(?=   | *\n)|\u2502|\|(?= )|#\d{1,3} \d{1,5}\.\d{1,3})){1,6}")
 _OWN_START = re.compile(r'\s*(?:$|File "|\[rank|[VIWE]\d{4} |Traceback|torch\._|\(\w+ .{0,20}pid=)|\s{2}')
 
@@ -56,7 +55,7 @@ def blocks(chunks: Iterable[str]) -> Iterator[str]:
 
 
 def cleaned(block: str) -> str:
-    block = _unescaped(block)
+    block = _unescaped(block.replace("\0", ""))
     if "\x1b" in block:
         block = _COLOUR.sub("", block)
     if "[0m" in block or "[39m" in block:
@@ -68,8 +67,6 @@ def cleaned(block: str) -> str:
     block = "\n" + _unwrapped(_without_markup(block))
     for decoration in _DECORATIONS:
         block = decoration.sub(" ", block)
-    if "ERROR " in block or "WARNING " in block:
-        block = _VLLM.sub(" ", block)
     return block
 
 
@@ -103,9 +100,9 @@ def _unescaped_line(line: str) -> str:
 
 
 def _without_markup(block: str) -> str:
-    if "&quot;" in block or "&lt;" in block or "&gt;" in block or "&#x27;" in block or "&#39;" in block:
+    if "&" in block:
         block = re.sub(r"&(?:quot|lt|gt|amp|nbsp|#x27|#3[49]);", lambda entity: html.unescape(entity[0]), block)
-    if "/\\_" in block or ".\\_" in block:
+    if "\\" in block and ("/\\_" in block or ".\\_" in block):
         block = re.sub(r"\\(?=[_*\[\]<>#])", "", block)
     if "<br" in block:
         block = re.sub(r"<br ?/?>", "\n", block)

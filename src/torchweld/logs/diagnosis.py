@@ -2,6 +2,7 @@
 
 import re
 from functools import lru_cache
+from itertools import takewhile
 from typing import NamedTuple
 
 from torchweld.causes import Cause, classify, classify_guard
@@ -71,7 +72,14 @@ def diagnose(chain: list[Record]) -> Diagnosis | None:
 
 def surroundings(chain: list[Record]) -> tuple[str, ...]:
     paths = "\n".join(frame.path for record in chain for frame in record.traceback + record.user_stack)
-    return tuple(words for pattern, words in _SURROUNDINGS if pattern.search(paths))
+    around = tuple(words for pattern, words in _SURROUNDINGS if pattern.search(paths))
+    traced = next((record.user_stack for record in chain if record.user_stack), [])
+    beneath = list(takewhile(lambda frame: not is_program_code(frame.file), reversed(traced)))
+    if not beneath or len(beneath) == len(traced) or not (beneath[0].function and beneath[-1].function):
+        return around
+    stop, entry = beneath[0], beneath[-1]
+    place = f"{stop.function} ({stop.path.rpartition('/')[2]}:{stop.line})"
+    return (*around, f"tracing stops in {place}" + ("" if stop is entry else f", beneath {entry.function}"))
 
 
 def _diagnose(record: Record) -> Diagnosis | None:
@@ -138,9 +146,8 @@ def _refined(cause: Cause, record: Record) -> Cause:
         if "register_hook" in callers:
             return Cause.HOOK
         return Cause.ACTIVATION_CHECKPOINT if "checkpoint" in callers else cause
-    if cause in _VAGUE or cause is Cause.DYNAMIC_SHAPE_FAILURE:
-        if _user_kernel(record) or any("triton_kernel_wrap" in frame.file for frame in record.traceback[-8:]):
-            return Cause.TRITON_KERNEL
+    if (cause in _VAGUE or cause is Cause.DYNAMIC_SHAPE_FAILURE) and _fails_in_user_kernel(record):
+        return Cause.TRITON_KERNEL
     if cause is Cause.FOREIGN_FUNCTION and any("distributed_c10d" in frame.file for frame in record.user_stack):
         return Cause.DISTRIBUTED
     if cause not in _VAGUE:
@@ -177,6 +184,10 @@ def _cause_by_failing_code(record: Record) -> Cause | None:
     if _DAMAGED_FILE.search(record.message) and re.search(r"cache\w*\.py|triton/compiler/compiler\.py", innermost):
         return Cause.COMPILE_CACHE
     return Cause.CUDAGRAPHS if record.traceback and "cudagraph" in record.traceback[-1].file else None
+
+
+def _fails_in_user_kernel(record: Record) -> bool:
+    return bool(_user_kernel(record)) or any("triton_kernel_wrap" in frame.file for frame in record.traceback[-8:])
 
 
 def _user_kernel(record: Record) -> str | None:

@@ -15,7 +15,7 @@ _AFTERWORD = re.compile(
     r"|Please use functorch|Command:|Potential framework code|The branch condition involves"
 )
 # Terminal escapes, and the marks that reverse the direction of text, could disguise what is printed.
-_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u200b-\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def first_paragraph(message: str) -> str:

@@ -21,6 +21,11 @@ class _Entry:
     ranks: set[int] = field(default_factory=set)
     other_messages: list[str] = field(default_factory=list)
 
+    def note(self, message: str) -> None:
+        said = (self.diagnosis.message, *self.other_messages)
+        if message not in said and len(self.other_messages) < _MOST_OTHER_MESSAGES:
+            self.other_messages.append(message)
+
 
 class Tally:
     def __init__(self) -> None:
@@ -41,9 +46,8 @@ class Tally:
             entry = self._entries[key] = _Entry(diagnosis, surroundings(chain))
         elif diagnosis.subject == "limit":
             entry.diagnosis = diagnosis
-        elif frame is None and len(entry.other_messages) < _MOST_OTHER_MESSAGES:
-            if diagnosis.message not in (entry.diagnosis.message, *entry.other_messages):
-                entry.other_messages.append(diagnosis.message)
+        elif frame is None:
+            entry.note(diagnosis.message)
         entry.count += 1
         entry.raised |= diagnosis.raised
         if rank is not None:
@@ -93,6 +97,9 @@ def _finding(entry: _Entry) -> Finding:
         count=entry.count,
         function=printable(frame.function) if frame and frame.function else None,
         source=printable(source) if source else None,
-        evidence=(*entry.evidence, *(f"also: {printable(message)}" for message in entry.other_messages)),
+        evidence=(
+            *map(printable, entry.evidence),
+            *(f"also: {printable(message)}" for message in entry.other_messages),
+        ),
         ranks=tuple(sorted(entry.ranks)),
     )

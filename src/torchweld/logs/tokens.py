@@ -11,7 +11,7 @@ _LANDMARKS = {
         rf'File\s+"(?P<file>[^"\n]{{1,400}})",\s+line\s+(?P<line>{_LINE})(?:,?\s+in\b(?: (?P<function>{_NAME}))?)?',
     ),
     "notebook_frame": (
-        rf'File (?P<notebook_file>[^\s"]{_PATH}\.py):(?P<notebook_line>{_LINE})'
+        rf"File (?P<notebook_file>(?:[~/.]|[A-Za-z]:){_PATH}\.py):(?P<notebook_line>{_LINE})"
         rf"(?:, in (?P<notebook_function>{_NAME}))?",
     ),
     "cell": (rf"Cell (?P<cell_file>In ?\[\d{{1,6}}\]), line (?P<cell_line>{_LINE})",),

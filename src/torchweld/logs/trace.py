@@ -37,7 +37,7 @@ def retold(blocks: Iterable[str]) -> Iterator[tuple[int | None, str]]:
 def _records(blocks: Iterable[str]) -> Iterator[str]:
     held = ""
     for block in blocks:
-        *whole, held = _RECORD_START.split(held + block.replace("\r\n", "\n").lstrip("\ufeff"))
+        *whole, held = _RECORD_START.split(held + block.replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff"))
         yield from whole
         held = held[:_LONGEST_RECORD]
     yield held
