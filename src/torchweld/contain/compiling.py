@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
-from torchweld.causes import Cause, Finding
+from torchweld.causes import Finding
 from torchweld.contain import wording
+from torchweld.contain.checkpoints import opened
 from torchweld.contain.containment import Built, Containment
-from torchweld.contain.entries import entry_for, remembered
+from torchweld.contain.entries import REPAIR, entry_for, remembered
 from torchweld.contain.environment import Route
 from torchweld.contain.faults import Fault, announce, anybody_listens
 from torchweld.contain.search import Diagnosis, Search, one_switch
@@ -18,11 +20,11 @@ from torchweld.contain.steps import put_in_order
 from torchweld.contain.subject import Subject
 from torchweld.contain.trials import Symptom, Trial, run_trial
 from torchweld.host.backends import Backend
-from torchweld.host.graphs import copy_graph, example_value, hint
+from torchweld.host.graphs import copy_graph, example_value, hint, plain_forward
 from torchweld.host.isolation import active_autocast
 from torchweld.host.stages import ALWAYS, WITHOUT_GRAPH_CACHES, switches
 from torchweld.plan.entry import Entry
-from torchweld.verify.graph_check import Verdict
+from torchweld.verify.graph_check import Verdict, describe
 
 MOST_SEARCHES = 6
 # Each of these compiles most of the graph.
@@ -59,10 +61,9 @@ def compile_graph(
     for this graph went wrong on a later call, so that none of it may come from torch's caches. What the graph itself
     raises when it runs plainly is raised.
     """
-    module = copy_graph(graph)
-    put_in_order(module)
-    subject = Subject(module, example_inputs, real_inputs, eager_random=backend.eager_random)
-    return _Compilation(subject, backend, known, progress, distrust).finish()
+    subject = Subject(graph, example_inputs, real_inputs, eager_random=backend.eager_random)
+    # A replayed containment has no smallest failing graph to show.
+    return _Compilation(subject, backend, () if anybody_listens() else known, progress, distrust).finish()
 
 
 class _Compilation:
@@ -74,11 +75,21 @@ class _Compilation:
         progress: Callable[[str], None],
         distrust: bool,
     ) -> None:
-        self._subject, self._backend, self._progress = subject, backend, progress
-        self._base_settings = {**ALWAYS, **(WITHOUT_GRAPH_CACHES if distrust else {})}
-        self._known = [found for entry in dict.fromkeys(known) if (found := remembered(subject, backend.name, entry))]
+        self._whole, self._backend, self._progress = subject, backend, progress
+        # Torch's caches drop the guards on a Python float, so a cached graph would keep the float's first value.
+        uncached = distrust or any(isinstance(example_value(n), torch.SymFloat) for n in subject.module.graph.nodes)
+        self._base_settings = {**ALWAYS, **(WITHOUT_GRAPH_CACHES if uncached else {})}
+        entries = dict.fromkeys(entry for entry in known if entry.repair == REPAIR)
+        self._known = [found for entry in entries if (found := remembered(self._subject, backend.name, entry))]
         self._diagnoses: list[Diagnosis] = []
         self._route = Route()
+
+    @cached_property
+    def _subject(self) -> Subject:
+        """The graph in the form that can be cut up. A healthy graph never needs it."""
+        whole, module = self._whole, copy_graph(self._whole.module)
+        put_in_order(module)
+        return Subject(opened(module), whole.given, whole.real, eager_random=whole.eager_random, same_as=whole)
 
     @property
     def _settings(self) -> dict[str, Any]:
@@ -97,16 +108,23 @@ class _Compilation:
                 return self._plain()
             with self._route.taken():
                 containment = self._contained | (cure or Containment())
-                trial = run_trial(self._subject, containment, self._backend, self._settings)
+                subject = self._subject if containment.plain else self._whole
+                trial = run_trial(subject, containment, self._backend, self._settings)
             if trial.symptom is None or not self._route.answers(trial.symptom):
                 return trial
 
     def _plain(self) -> Trial:
         verdict = None if self._subject.real is None else Verdict()
-        return Trial(Built(self._subject.module.forward, 0), verdict)
+        return Trial(Built(plain_forward(self._whole.module), 0), verdict)
 
     def finish(self) -> CompiledGraph:
         trial = self._trial()
+        if trial.symptom is not None and self._whole.real is not None:
+            try:
+                # What the graph itself raises is raised here, and is not taken for the compiler's fault.
+                _ = self._whole.check
+            except torch.OutOfMemoryError:
+                self._whole.real = self._subject.real = None
         for _ in range(MOST_SEARCHES):
             if trial.symptom is None or not self._search(trial.symptom):
                 break
@@ -174,9 +192,12 @@ class _Compilation:
         return trial
 
     def _result(self, trial: Trial) -> CompiledGraph:
-        subject, name, built = self._subject, self._backend.name, trial.built
+        name, built = self._backend.name, trial.built
         assert built is not None
         result = CompiledGraph(built.run, trial.verdict, list(self._route.findings), graphs=built.graphs)
+        if built.graphs and not self._known and not self._diagnoses:
+            return result
+        subject = self._subject
         for known in self._known:
             result.findings.append(wording.replayed(subject, name, known, built))
             result.entries.append(known.entry)
@@ -201,16 +222,14 @@ class _Compilation:
             inputs = subject.values_reaching([cut])[0]
         else:
             inputs = [_without_data(example_value(node)) for node in cut.sources]
-        for node in cut.module.graph.nodes:
-            node.meta.pop("grapharg", None)
         return Fault(
             finding,
             cut.module,
             inputs,
             sum(step.size for step in steps),
             self._backend,
-            crashes=diagnosis.symptom.error is not None,
-            symbolic=diagnosis.only_symbolic or finding.cause is Cause.DYNAMIC_SHAPE_FAILURE,
+            error=describe(diagnosis.symptom.error).partition(":")[0] if diagnosis.symptom.error else None,
+            symbolic=diagnosis.only_symbolic,
             grad_enabled=torch.is_grad_enabled(),
             autocast=active_autocast(),
         )

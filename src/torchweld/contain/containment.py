@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from torchweld.contain.checkpoints import closed
 from torchweld.contain.sealing import seal
 from torchweld.contain.splitting import split
 from torchweld.contain.steps import Step
 from torchweld.contain.subject import Subject
 from torchweld.host.backends import Backend
-from torchweld.host.graphs import copy_graph, switches_state
+from torchweld.host.graphs import plain_forward, switches_state
 from torchweld.host.stages import switches
 
 
@@ -48,12 +49,12 @@ def build(subject: Subject, containment: Containment, backend: Backend, settings
     settings = {**settings, **{name: switches()[name].value for name in containment.switches}}
 
     def compile_part(part: Subject) -> Callable[..., Any]:
-        return backend.compile(copy_graph(part.module), part.example_inputs(), settings)
+        return backend.compile(closed(part.module), part.example_inputs(), settings)
 
     if not containment.plain:
         return Built(compile_part(subject), 1)
     if all(step.name in containment.plain for step in subject.steps):
-        return Built(subject.module.forward, 0, containment.plain)
+        return Built(plain_forward(subject.module), 0, containment.plain)
     runs = _runs(subject, containment.plain)
     sealable = [run for run in runs if not any(step.name in containment.between_graphs for step in run)]
     sealed, declined = seal(subject, sealable)

@@ -58,7 +58,7 @@ def cut_out(
     twins: dict[Node, Node] = {}
     for node in sources:
         twins[node] = graph.placeholder(node.name)
-        twins[node].meta = dict(node.meta) if node.op == "placeholder" else {"example_value": example_value(node)}
+        twins[node].meta = _input_notes(node)
     for node in order:
         if node in chosen:
             twins[node] = copy_node(graph, node, twins)
@@ -74,7 +74,7 @@ def add_sources(cut: Cut, sources: Sequence[Node]) -> None:
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
         for node in sources:
             if node not in cut.sources:
-                graph.placeholder(node.name).meta = dict(node.meta)
+                graph.placeholder(node.name).meta = _input_notes(node)
                 cut.sources.append(node)
     cut.module.recompile()
 
@@ -96,6 +96,13 @@ def with_numbers_fixed(module: GraphModule, inputs: Sequence[Any]) -> tuple[Grap
         for note in ("example_value", "val", "unbacked_bindings"):
             twins[node].meta.pop(note, None)
     return module_of(module, graph), remaining
+
+
+def _input_notes(node: Node) -> dict[str, Any]:
+    """Without Dynamo's link to the real argument, which a cut would otherwise keep alive."""
+    if node.op != "placeholder":
+        return {"example_value": example_value(node)}
+    return {name: note for name, note in node.meta.items() if name != "grapharg"}
 
 
 def _is_constant(whole: GraphModule, node: Node) -> bool:

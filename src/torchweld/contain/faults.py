@@ -22,8 +22,10 @@ class Fault:
     """Real values while anybody listens; otherwise, and where nothing may be executed, tensors without data."""
     operators: int
     backend: Backend
-    crashes: bool
+    error: str | None
+    """The type of the exception, for a crash."""
     symbolic: bool
+    """It shows only with symbolic sizes."""
     grad_enabled: bool
     autocast: tuple[tuple[str, torch.dtype], ...]
 

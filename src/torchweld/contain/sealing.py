@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from torchweld.contain.checkpoints import INSIDE
 from torchweld.contain.cuts import Cut
 from torchweld.contain.steps import Step
 from torchweld.contain.subject import Subject
-from torchweld.host.graphs import copy_graph, example_value, is_data_dependent, is_symbolic
+from torchweld.host.graphs import copy_graph, example_value, is_data_dependent, is_symbolic, plain_forward
 from torchweld.host.isolation import active_autocast, isolated
 from torchweld.host.plain_operator import Result, Signature, plain_operator
 from torchweld.host.tensors import storage_key
@@ -64,13 +65,13 @@ def _may_be_sealed(cut: Cut, run: Sequence[Step], values: Sequence[Any]) -> bool
 
 def _make_seal(cut: Cut, values: Sequence[Any]) -> _Seal | None:
     """Learns from one plain run what the steps write and return. Their backward must be safe to run again."""
-    arguments = stand_ins(values)[0]
+    forward, arguments = plain_forward(cut.module), stand_ins(values)[0]
     differentiable = tuple(i for i, value in enumerate(arguments) if getattr(value, "requires_grad", False))
     journal = WriteJournal(arguments)
     with isolated(), random_streams_kept():
         try:
             with journal:
-                outputs = cut.module.forward(*arguments)
+                outputs = forward(*arguments)
             written = [position for position, value in enumerate(arguments) if journal.wrote_to(value)]
         finally:
             journal.restore()
@@ -89,7 +90,7 @@ def _make_seal(cut: Cut, values: Sequence[Any]) -> _Seal | None:
 
     def body(*given: Any) -> list[torch.Tensor]:
         copies = [value.clone() if position in written else value for position, value in enumerate(given)]
-        results = cut.module.forward(*copies)
+        results = forward(*copies)
         return [*(results[index] for index in fresh), *(copies[position] for position in written)]
 
     returned = [(outputs[i], cut.results[i]) for i in fresh] + [(arguments[i], cut.sources[i]) for i in written]
@@ -114,8 +115,8 @@ def _backward_writes(module: GraphModule) -> bool:
 
 def _result(value: torch.Tensor, node: Node) -> Result:
     shape = None if is_symbolic(example_value(node)) else tuple(value.shape)
-    dimensions = range(value.dim())
-    order = dimensions if value.is_contiguous() else sorted(dimensions, key=lambda dim: -value.stride(dim))
+    dimensions, strides = range(value.dim()), value.stride()
+    order = dimensions if value.is_contiguous() else sorted(dimensions, key=lambda dim: -strides[dim])
     return Result(value.dtype, value.device, shape, tuple(order), value.requires_grad)
 
 
@@ -129,6 +130,8 @@ def _replace(module: GraphModule, nodes: list[Node], cut: Cut, made: _Seal, twin
         if made.operator is not None:
             call = graph.create_node("call_function", made.operator, tuple(arguments), name="plain")
             call.meta["example_value"] = traced[0] if len(traced) == 1 else tuple(traced)
+            if INSIDE in nodes[0].meta:
+                call.meta[INSIDE] = nodes[0].meta[INSIDE]
             values = [call]
             if len(traced) > 1:
                 values = [graph.call_function(operator.getitem, (call, index)) for index in range(len(traced))]

@@ -159,10 +159,15 @@ class Search:
         return single or (switch_first and self._single_step(guilty)) or Containment.of(guilty)
 
     def _single_step(self, guilty: list[Step]) -> Containment | None:
-        # An operator that a model uses all over is less likely to be the broken one.
+        # An operator that a model uses all over is less likely to be the broken one, and so is a constant.
         uses = Counter(step.operator for step in self._subject.steps)
-        open_steps = [step for step in guilty if step.name not in self._contained.plain and step.size <= _SMALL_STEP]
-        ranked = sorted(open_steps, key=lambda step: (step.operator in _VIEWS, uses[step.operator]))
+        open_steps = [
+            step for step in guilty[::-1] if step.name not in self._contained.plain and step.size <= _SMALL_STEP
+        ]
+        ranked = sorted(
+            open_steps,
+            key=lambda step: (step.operator in _VIEWS, not step.nodes[0].all_input_nodes, uses[step.operator]),
+        )
         cures = (Containment.of([step]) for step in ranked[:_SINGLE_STEPS_TRIED])
         return next((cure for cure in cures if self._is_cured(guilty, cure)), None)
 

@@ -7,6 +7,7 @@ from typing import Any
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from torchweld.contain.subject import Subject
+from torchweld.host.graphs import plain_forward
 
 
 def split(
@@ -23,7 +24,7 @@ def split(
     graph = Graph()
     values: dict[Node, Node] = {node: graph.placeholder(node.name) for node in subject.placeholders}
     for (is_plain, _), cut, part in zip(groups, cuts, subject.parts(cuts), strict=True):
-        run = _named(cut.module.forward if is_plain else compile_part(part))
+        run = _named(plain_forward(cut.module) if is_plain else compile_part(part))
         results = graph.call_function(run, tuple(values[node] for node in cut.sources))
         for index, node in enumerate(cut.results):
             values[node] = graph.call_method("__getitem__", (results, index))

@@ -2,7 +2,6 @@
 
 import hashlib
 import operator
-import os
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -18,10 +17,10 @@ from torchweld.host.graphs import (
     switches_state,
     transform_depth_change,
 )
+from torchweld.host.places import is_infrastructure
 from torchweld.host.tensors import flatten
 
 _FRAME = re.compile(r'File "(?P<file>[^"\n]+)", line (?P<line>\d+), in (?P<function>\S+)(?:\n    (?P<source>.*))?')
-_NOT_THE_USERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 _NUMBERS = (*SYMBOLIC, int, float, torch.Size)
 _SHAPE_QUERIES = ("size", "stride", "numel", "dim", "storage_offset", "sym_size", "sym_stride", "sym_numel", "getattr")
 
@@ -112,7 +111,7 @@ def steps_of(module: GraphModule) -> list[Step]:
 def location_of(node: Node) -> Location | None:
     """The innermost line that is the user's or a library's, not torch's."""
     frames = list(_FRAME.finditer(node.meta.get("stack_trace") or ""))
-    frame = next((frame for frame in reversed(frames) if not frame["file"].startswith(_NOT_THE_USERS)), None)
+    frame = next((frame for frame in reversed(frames) if not is_infrastructure(frame["file"])), None)
     if frame is None and not frames:
         return None
     frame = frame or frames[-1]

@@ -1,5 +1,6 @@
 """A graph together with its inputs, and the same for any part of it."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -22,8 +23,15 @@ class Subject:
     """``real`` is None where nothing may be executed. ``given`` holds Dynamo's example for each input that has one."""
 
     def __init__(
-        self, module: GraphModule, given: Sequence[Any], real: Sequence[Any] | None, *, eager_random: bool
+        self,
+        module: GraphModule,
+        given: Sequence[Any],
+        real: Sequence[Any] | None,
+        *,
+        eager_random: bool,
+        same_as: "Subject | None" = None,
     ) -> None:
+        self._same_as = same_as
         self.module, self.given, self.real, self.eager_random = module, list(given), real, eager_random
         self.placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
         self._fakes: list[object] = []
@@ -35,6 +43,8 @@ class Subject:
     @cached_property
     def check(self) -> GraphCheck:
         assert self.real is not None
+        if self._same_as is not None:
+            return self._same_as.check
         return GraphCheck(self.module, self.real, eager_random=self.eager_random)
 
     @cached_property
@@ -90,7 +100,7 @@ class Subject:
     def values_reaching(self, cuts: Sequence[Cut]) -> list[list[Any]]:
         assert self.real is not None
         constant = {storage_key(tensor) for tensor in self.check.constant_tensors()}
-        recorder = _Recorder(self.module, cuts, constant)
+        recorder = _Recorder(self, cuts, constant)
         self.check.rehearse(recorder.record)
         given = dict(zip(self.placeholders, self.real, strict=True))
         return [
@@ -107,10 +117,17 @@ def _is_float(node: Node) -> bool:
 class _Recorder(Interpreter):
     """Keeps each value as it is when a cut first reads it. What no node overwrites, such as a weight, is not copied."""
 
-    def __init__(self, module: GraphModule, cuts: Sequence[Cut], constant: set[int]) -> None:
-        super().__init__(module)
+    def __init__(self, subject: Subject, cuts: Sequence[Cut], constant: set[int]) -> None:
+        super().__init__(subject.module)
         self.extra_traceback = False
-        self._cuts, self._constant = cuts, constant
+        self._constant = constant
+        # A value is taken before the whole step, since nothing can be copied inside a torch.func transform.
+        first_of = {node: step.nodes[0] for step in subject.steps for node in step.nodes}
+        self._reads: dict[Node, list[tuple[int, Node]]] = defaultdict(list)
+        for index, cut in enumerate(cuts):
+            for source in cut.sources:
+                for reader in (user for user in source.users if user in cut.nodes):
+                    self._reads[first_of.get(reader, reader)].append((index, source))
         self.seen: list[dict[Node, Any]] = [{} for _ in cuts]
         # Each copy is kept with its original, so that no later tensor can take the original's address.
         self._copies: list[dict[int, tuple[Any, Any]]] = [{} for _ in cuts]
@@ -120,11 +137,9 @@ class _Recorder(Interpreter):
         return ()
 
     def run_node(self, n: Node) -> Any:
-        for cut, seen, copies in zip(self._cuts, self.seen, self._copies, strict=True):
-            if n in cut.nodes or (n.op == "output" and cut.results):
-                for source in n.all_input_nodes:
-                    if source not in seen and source in cut.sources:
-                        seen[source] = self._kept(self.env[source], copies)
+        for index, source in self._reads.get(n, ()):
+            if source not in self.seen[index]:
+                self.seen[index][source] = self._kept(self.env[source], self._copies[index])
         return super().run_node(n)
 
     def _kept(self, value: Any, copies: dict[int, tuple[Any, Any]]) -> Any:

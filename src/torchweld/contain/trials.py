@@ -11,7 +11,7 @@ from torchweld.contain.containment import Built, Containment, build
 from torchweld.contain.subject import Subject
 from torchweld.host.attempts import attempt, chain, frames, is_dynamo_signal
 from torchweld.host.backends import Backend
-from torchweld.host.stages import WITHOUT_GRAPH_CACHES
+from torchweld.host.isolation import modes_kept
 from torchweld.verify.graph_check import Aspect, Verdict, describe
 
 # A wrong dtype or a wrong forward value deep in a graph may show only further on.
@@ -63,23 +63,26 @@ def run_trial(
     looking_for: Symptom | None = None,
 ) -> Trial:
     """With ``looking_for``, the compiled code is thrown away and only that kind of fault is checked for."""
-    throwaway = looking_for is not None
-    if throwaway and subject.is_symbolic:
-        # Its guards are suppressed, so it must not be found again by a compile that needs them.
-        settings = {**settings, **WITHOUT_GRAPH_CACHES}
-    warned: list[str] = []
-    try:
-        with attempt(throwaway=throwaway) as warned:
-            built = build(subject, containment, backend, settings)
-    except Exception as error:
-        if is_dynamo_signal(error):
-            raise
-        return Trial(symptom=Symptom(describe(error), error=error, warnings=tuple(warned)))
+    with attempt() as outcome:
+        try:
+            with modes_kept():
+                built = build(subject, containment, backend, settings)
+        except Exception as error:
+            if is_dynamo_signal(error):
+                raise
+            warned = tuple(str(details[0]) for details in outcome.warnings)
+            return Trial(symptom=Symptom(describe(error), error=error, warnings=warned))
+        verdict = _verdict(subject, built, looking_for)
+        if verdict is not None and verdict.failure is not None:
+            return Trial(built, verdict, Symptom(verdict.failure, verdict.aspect, verdict.error))
+        outcome.kept = looking_for is None
+        return Trial(built, verdict)
+
+
+def _verdict(subject: Subject, built: Built, looking_for: Symptom | None) -> Verdict | None:
     if subject.real is None:
-        return Trial(built)
+        return None
     try:
-        verdict = subject.check.verdict(built.run, looking_for.aspects if looking_for else None)
+        return subject.check.verdict(built.run, looking_for.aspects if looking_for else None)
     except torch.OutOfMemoryError:
-        return Trial(built, Verdict(unchecked=("everything, because the graph runs out of memory in eager",)))
-    symptom = Symptom(verdict.failure, verdict.aspect, verdict.error) if verdict.failure else None
-    return Trial(built, verdict, symptom)
+        return Verdict(unchecked=("everything, because the graph runs out of memory in eager",))

@@ -5,14 +5,17 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
 
-from torchweld.host.isolation import modes_kept
+from torchweld.host.isolation import modes_kept, warnings_held
+from torchweld.host.shape_state import ShapeState
 
+_BACKWARD_PLANNERS = ("graph_compile", "jit_compile_runtime_wrappers")
 # These log an error before they raise it.
 _NOISY_LOGGERS = (
     "torch._subclasses.fake_tensor",
@@ -50,43 +53,42 @@ def frames(error: BaseException) -> list[traceback.FrameSummary]:
     return [frame for link in chain(error) for frame in traceback.extract_tb(link.__traceback__)]
 
 
-@contextmanager
-def attempt(*, throwaway: bool) -> Iterator[list[str]]:
-    """One call of a backend, which starts from clean fake tensors and may fail without leaving anything behind.
+@dataclass
+class Attempt:
+    kept: bool = False
+    """Set it to leave the compile's guards in place and to show what it warned of."""
+    warnings: list[tuple[Any, ...]] = field(default_factory=list)
 
-    A ``throwaway`` compile adds no guards. Yields what torch warned of; only an attempt that is kept shows it.
-    """
-    said: list[str] = []
-    held: list[tuple[Any, ...]] = []
+
+@contextmanager
+def attempt() -> Iterator[Attempt]:
+    """One try at compiling, which starts from clean fake tensors and leaves nothing behind unless it is kept."""
+    outcome = Attempt()
     records: list[logging.LogRecord] = []
 
-    def hold_warning(*details: Any) -> None:
-        said.append(str(details[0]))
-        held.append(details)
-
-    def hold_record(record: logging.LogRecord) -> bool:
+    def hold(record: logging.LogRecord) -> bool:
         if record.levelno >= logging.WARNING:
             records.append(record)
         return record.levelno < logging.WARNING
 
     with ExitStack() as stack:
         stack.enter_context(modes_kept())
-        stack.callback(setattr, warnings, "showwarning", warnings.showwarning)
-        warnings.showwarning = hold_warning  # type: ignore[assignment]
+        stack.enter_context(warnings_held(outcome.warnings))
         for logger in map(logging.getLogger, _NOISY_LOGGERS):
-            logger.addFilter(hold_record)
-            stack.callback(logger.removeFilter, hold_record)
-        stack.enter_context(_clean_trace(throwaway))
-        yield said
-    if not throwaway:
-        for details in held:
+            logger.addFilter(hold)
+            stack.callback(logger.removeFilter, hold)
+        stack.enter_context(_clean_trace(outcome))
+        stack.enter_context(_no_donated_buffers())
+        yield outcome
+    if outcome.kept:
+        for details in outcome.warnings:
             warnings.showwarning(*details)
         for record in records:
             logging.getLogger(record.name).handle(record)
 
 
 @contextmanager
-def _clean_trace(throwaway: bool) -> Iterator[None]:
+def _clean_trace(outcome: Attempt) -> Iterator[None]:
     from torch._functorch import config
 
     context = TracingContext.try_get()
@@ -96,14 +98,30 @@ def _clean_trace(throwaway: bool) -> Iterator[None]:
         return
     with config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
         context.fake_mode = FakeTensorMode(shape_env=shapes)
-    transforms = len(torch._C._functorch.get_interpreter_stack() or ())
+    before = ShapeState(shapes)
     try:
-        with shapes.suppress_guards() if throwaway else ExitStack():
-            yield
-    except Exception:
-        shapes.pending_fresh_unbacked_symbols.clear()
-        torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(transforms)
-        raise
+        yield
+    finally:
+        if not outcome.kept:
+            before.restore()
+
+
+@contextmanager
+def _no_donated_buffers() -> Iterator[None]:
+    """A backward that overwrites what forward saved refuses ``retain_graph=True``.
+
+    torch decides that at the user's first backward, but ours is compiled before. The ``donated_buffer`` setting
+    is no help, as it would have to stay off while the user's backward runs.
+    """
+    import torch._functorch.aot_autograd
+
+    name = "collect_bw_donated_buffer_idxs"
+    owners = (getattr(torch._functorch._aot_autograd, owner, None) for owner in _BACKWARD_PLANNERS)
+    with ExitStack() as stack:
+        for owner in (owner for owner in owners if hasattr(owner, name)):
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, lambda *_: [])
+        yield
 
 
 def static_example(tensor: torch.Tensor) -> object:

@@ -1,11 +1,13 @@
 """Dynamo's graphs: the private notes that a copy must keep, and the nodes that only switch torch's state."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
+from torch.utils.checkpoint import checkpoint
 
 from torchweld.host.tensors import flatten
 
@@ -13,6 +15,7 @@ set_grad_enabled = torch._C._set_grad_enabled
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 _GRAPH_NOTES = ("_param_name_to_source", "_source_to_user_stacks", "compile_subgraph_reason", "_backend_id")
+_CHECKPOINT_OPTIONS = ("use_reentrant", "context_fn", "determinism_check", "debug", "early_stop", "preserve_rng_state")
 _HOOK_GRAPHS = ("saved_tensors_hooks_pack_0", "saved_tensors_hooks_unpack_0")
 _STATE = re.compile(
     r"_enter_|_exit_|_?set_|_sdpa_kernel|_backend_from_string|.*autocast|_saved_tensors_hooks_|lazy_load"
@@ -52,6 +55,35 @@ def module_of(owner: GraphModule, graph: Graph) -> GraphModule:
         if isinstance(child, GraphModule):
             setattr(module, name, copy_graph(child))
     return module
+
+
+def plain_forward(module: GraphModule) -> Callable[..., Any]:
+    """The graph as a function that does what eager does.
+
+    Dynamo's checkpoint node is only meant to be traced: run as it is, it recomputes with other random numbers.
+    """
+    graphs = [part for part in module.modules() if isinstance(part, GraphModule)]
+    if not any(is_checkpoint(node) for part in graphs for node in part.graph.nodes):
+        return module.forward
+    module = copy_graph(module)
+    for part in (part for part in module.modules() if isinstance(part, GraphModule)):
+        for node in filter(is_checkpoint, part.graph.nodes):
+            node.target = _checkpointed
+            node.kwargs = {name: value for name, value in node.kwargs.items() if name not in _CHECKPOINT_OPTIONS}
+        part.recompile()
+    return module.forward
+
+
+def _checkpointed(body: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(body.forward, *args, use_reentrant=False, **kwargs)
+
+
+def is_checkpoint(node: Node) -> bool:
+    return is_higher_order(node) and operator_name(node) in ("tag_activation_checkpoint", "wrap_activation_checkpoint")
+
+
+def qualified_name(function: Any) -> str:
+    return str(torch.fx.node._get_qualified_name(function))
 
 
 def operator_name(node: Node) -> str:

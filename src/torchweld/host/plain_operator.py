@@ -7,11 +7,21 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._C import DispatchKey
 
 from torchweld.host.tensors import storage_key
 
+
+def _keys(*names: str) -> list[Any]:
+    found = (getattr(torch._C.DispatchKey, name, None) or torch._C._parse_dispatch_key(name) for name in names)
+    return [key for key in found if key is not None]
+
+
 _LIBRARY = torch.library.Library("torchweld", "FRAGMENT")
+_AUTOGRAD_KEYS = _keys("AutogradFunctionality", "AutogradOther", "ADInplaceOrView")
+_TRANSFORM_KEYS = _keys(
+    "FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode", "FuncTorchGradWrapper", "FuncTorchBatched",
+    "FuncTorchBatchedDecomposition", "FuncTorchVmapMode", "Conjugate", "Negative", "ZeroTensor",
+)  # fmt: skip
 _DEFINED: dict[str, Any] = {}
 
 
@@ -136,10 +146,10 @@ def _define(name: str, arguments: Sequence[str], results: int, real: Any, fake: 
 
 @contextmanager
 def _autograd_available() -> Iterator[None]:
-    """An operator's kernel runs below autograd, where nothing could be differentiated."""
+    """An operator's kernel runs below autograd and torch.func, where nothing could be differentiated."""
     with ExitStack() as stack:
-        if not torch.is_inference_mode_enabled():
-            for key in (DispatchKey.AutogradFunctionality, DispatchKey.AutogradOther, DispatchKey.ADInplaceOrView):
+        for key in _TRANSFORM_KEYS if torch.is_inference_mode_enabled() else (*_TRANSFORM_KEYS, *_AUTOGRAD_KEYS):
+            if torch._C._dispatch_tls_is_dispatch_key_excluded(key):
                 stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
         yield
 

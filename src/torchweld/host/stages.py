@@ -12,8 +12,6 @@ EARLY_STAGES = {"aot_eager": "AOTAutograd", "aot_eager_decomp_partition": "a dec
 ALWAYS = {
     # A backward that is compiled on first use would fail inside the user's loss.backward().
     "functorch.force_non_lazy_backward_lowering": True,
-    # Compiled ahead of use, a backward that reuses saved buffers would refuse retain_graph=True.
-    "functorch.donated_buffer": False,
 }
 WITHOUT_GRAPH_CACHES = {
     "inductor.fx_graph_cache": False,

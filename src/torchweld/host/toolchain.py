@@ -95,8 +95,13 @@ def _shared_cache() -> str:
 @cache
 def _private_folder() -> str:
     folder, owner = tempfile.mkdtemp(prefix="torchweld-cache-"), os.getpid()
-    # A forked worker runs exit handlers too, while its parent still needs the folder.
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        # A forked worker runs exit handlers too, while its parent still needs the folder.
+        if os.getpid() == owner:
+            shutil.rmtree(folder, ignore_errors=True)
+
     return folder
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from torchweld.host.graphs import plain_forward
 from torchweld.host.isolation import isolated
 from torchweld.observe.streams import RandomState
 from torchweld.verify.evidence import ZeroFactors, is_all_zeros, weakness
@@ -60,7 +61,7 @@ class GraphCheck:
     """Judges any number of compiled forms of one graph. Eager's side is computed once, and only as far as needed."""
 
     def __init__(self, graph: GraphModule, inputs: Sequence[Any], *, eager_random: bool = True) -> None:
-        self._graph, self._eager_random = graph.forward, eager_random
+        self._graph, self._eager_random = plain_forward(graph), eager_random
         held = [*graph.named_parameters(), *graph.named_buffers()]
         self._holds_weights = any(tensor.requires_grad for _, tensor in held)
         self._runner = GraphRunner(inputs, _input_names(graph, len(inputs)), held)
@@ -103,14 +104,12 @@ class GraphCheck:
         pairs = {name: pair for name, pair in pairs.items() if self._aspect(name) in aspects}
         suspects = [name for name, pair in pairs.items() if tensor_difference(*pair)]
         drawn = [name for name in suspects if name in self._drawn]
-        suspects = [name for name in suspects if name not in drawn]
-        rounded = [name for name in suspects if not self._difference(name, *pairs[name])]
-        suspects = [name for name in suspects if name not in rounded]
-        unstable = [name for name in suspects if name in self._unstable]
+        unstable = [name for name in suspects if name not in drawn and name in self._unstable]
+        suspects = [name for name in suspects if name not in drawn and name not in unstable]
         for name in suspects:
-            if name not in unstable and (why := self._difference(name, *pairs[name], thorough=True)):
+            if why := self._unexplained(name, *pairs[name]):
                 return Verdict(f"{name} {why}", aspect=self._aspect(name))
-        explained = [name for name in (*rounded, *suspects) if name not in (*unstable, *self._want.gradients)]
+        explained = [name for name in suspects if self._aspect(name) is Aspect.VALUES]
         return Verdict(
             conclusive=self._weakness is None,
             checked=tuple(self._checked()),
@@ -150,10 +149,11 @@ class GraphCheck:
             eagers.setdefault(name, zeros)
         return {name: (mine[name], eagers[name]) for name in eagers if name in mine}
 
-    def _difference(self, name: str, got: torch.Tensor, want: torch.Tensor, thorough: bool = False) -> str | None:
+    def _unexplained(self, name: str, got: torch.Tensor, want: torch.Tensor) -> str | None:
+        """The difference, unless rounding accounts for it."""
         reference = self._reference.get(name)
         why = tensor_difference(got, want, reference=reference)
-        for count in range(1, _OTHER_ROUNDINGS + 1 if thorough else 0):
+        for count in range(1, _OTHER_ROUNDINGS + 1):
             if why is None:
                 break
             if len(self._rounded_otherwise) < count:
