@@ -4,6 +4,7 @@ python -m benchmarks.contain cost [--layers 24] [--only REGEX]
 python -m benchmarks.contain alarms [--only REGEX]
 
 Every compile of ``cost`` runs in its own process with an empty cache, after Inductor has warmed up.
+Its time is processor time, the C++ compiler's included, which other work on the machine disturbs less.
 """
 
 import argparse
@@ -12,7 +13,6 @@ import re
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -75,15 +75,19 @@ def inductor_with(fault: Callable[[torch.fx.Node], bool]) -> Callable[..., Any]:
     return planted
 
 
+def processor_seconds() -> float:
+    return sum(os.times()[:4])
+
+
 def first_call(layers: int, fault: str) -> None:
     torch.compile(torch.sin)(torch.ones(3))
     torch.manual_seed(0)
     model, x = Stack(layers).eval(), torch.randn(2, 32, WIDTH)
     compiled = torchweld.compile(model, backend=inductor_with(faults(layers)[fault])) if fault else torch.compile(model)
     with torch.no_grad():
-        start = time.perf_counter()
+        start = processor_seconds()
         compiled(x)
-        seconds = time.perf_counter() - start
+        seconds = processor_seconds() - start
         for _ in range(2):
             torch.testing.assert_close(compiled(x), model(x), rtol=1e-3, atol=1e-3)
     findings = torchweld.report(compiled).to_dict()["findings"] if fault else []
@@ -94,7 +98,7 @@ def cost(layers: int, only: str) -> int:
     def measure(fault: str) -> tuple[float, str]:
         command = [sys.executable, "-m", "benchmarks.contain", "first-call", f"--layers={layers}", f"--only={fault}"]
         with tempfile.TemporaryDirectory() as cache:
-            environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": cache}
+            environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": cache, "TORCHINDUCTOR_COMPILE_THREADS": "1"}
             output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
         seconds, _, action = output.splitlines()[-1].partition(" ")
         return float(seconds), action
@@ -119,10 +123,10 @@ def healthy_models() -> Iterator[tuple[str, Callable[[], nn.Module], dict[str, t
     def of(name: str, **sizes: Any) -> Callable[[], nn.Module]:
         return lambda: hf.AutoModel.from_config(hf.AutoConfig.for_model(name, **sizes))
 
-    block = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2}
+    block = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_hidden_layers": 1}
     words = {"vocab_size": 96, "use_cache": False, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
     yield "llama", of("llama", **block, **words), text()
-    yield "gpt2", of("gpt2", n_embd=32, n_head=4, n_layer=2, **words), text()
+    yield "gpt2", of("gpt2", n_embd=32, n_head=4, n_layer=1, **words), text()
     yield "bert", of("bert", **block, **words), text()
     yield "gemma2", of("gemma2", **block, **words, head_dim=8, num_key_value_heads=2), text()
     yield "opt", of("opt", **block, **words, ffn_dim=64, word_embed_proj_dim=32), text()

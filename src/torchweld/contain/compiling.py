@@ -144,6 +144,11 @@ class _Compilation:
         if diagnosis is None:
             return False
         earlier = next((old for old in self._diagnoses if set(old.guilty) & set(diagnosis.guilty)), None)
+        sealed = [step for step in diagnosis.guilty if step.name in contained.plain - contained.between_graphs]
+        if earlier is not None and sealed and not symptom.is_like(earlier.symptom):
+            # A new symptom beside a plain operator is more likely that operator's than a second fault.
+            earlier.cure |= Containment.of(sealed, between_graphs=True)
+            return True
         if earlier is None and contained | diagnosis.cure != contained:
             self._diagnoses.append(diagnosis)
             return True

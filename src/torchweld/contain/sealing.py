@@ -99,6 +99,7 @@ def _make_seal(cut: Cut, values: Sequence[Any]) -> _Seal | None:
         differentiable,
         tuple(_result(value, node) for value, node in returned),
         active_autocast(),
+        torch.is_grad_enabled(),
     )
     code = [part.code for part in cut.module.modules() if isinstance(part, GraphModule)]
     targets = [getattr(node.target, "__module__", "") for node in cut.module.graph.nodes]

@@ -42,6 +42,7 @@ class Signature:
     differentiable: tuple[int, ...]
     results: tuple[Result, ...]
     autocast: tuple[tuple[str, torch.dtype], ...]
+    grad_enabled: bool
 
 
 def plain_operator(body: Callable[..., Sequence[torch.Tensor]], identity: str, signature: Signature) -> Any:
@@ -76,7 +77,7 @@ class _Definition:
             _LIBRARY.impl(name, self._without_history, "Autograd")
 
     def _run(self, arguments: Sequence[Any]) -> Sequence[torch.Tensor]:
-        with ExitStack() as stack:
+        with _autograd_available(), torch.set_grad_enabled(self._signature.grad_enabled), ExitStack() as stack:
             for kind, dtype in self._signature.autocast:
                 stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
             return self._body(*arguments)
@@ -86,16 +87,14 @@ class _Definition:
             return self.forward_operator(*arguments)
 
     def _forward(self, *arguments: Any) -> Any:
-        with _autograd_available(), torch.no_grad():
-            values = self._run([_detached(value) for value in arguments])
+        values = [value.detach() for value in self._run([_detached(value) for value in arguments])]
         return _returned(_fresh(values, [result.order for result in self._signature.results], arguments))
 
     def _fake(self, *arguments: Any) -> Any:
         results = self._signature.results
         shapes: list[Any] = [result.shape for result in results]
         if None in shapes:
-            with _autograd_available(), torch.no_grad():
-                shapes = [value.shape for value in self._run([_detached(value) for value in arguments])]
+            shapes = [value.shape for value in self._run([_detached(value) for value in arguments])]
         return _returned(
             [
                 torch.empty_permuted(shape, result.order, dtype=result.dtype, device=result.device)
@@ -155,7 +154,10 @@ def _autograd_available() -> Iterator[None]:
 
 
 def _detached(value: Any) -> Any:
-    return value.detach() if isinstance(value, torch.Tensor) else value
+    if isinstance(value, torch.Tensor):
+        # With no history, a backward in here can neither reach the user's graph nor call its hooks.
+        return value.detach()
+    return value
 
 
 def _returned(values: list[torch.Tensor]) -> Any:
