@@ -133,11 +133,7 @@ def _is_right_edge(lines: list[str], width: int, longest: bool) -> bool:
     continued = [line for line, following in pairs if not _OWN_START.match(following)]
     if sum(line[:6] == following[:6] for line, following in pairs) * 2 > len(pairs):
         return False  # The next line has a prefix of its own.
-    if longest and len({line[-20:] for line, _ in pairs}) >= 3:
-        return True
-    if len(continued) * 2 <= len(pairs):
-        return False
-    if len({line[-20:] for line in continued}) >= 3:
-        return True
-    # With so few witnesses, a line that ends in punctuation is more likely whole.
-    return longest and any(line[-1] not in ".):^" for line in continued)
+    if not longest:
+        return len(continued) * 2 > len(pairs) and len({line[-20:] for line in continued}) >= 3
+    # With few witnesses, a line that ends in punctuation is more likely whole.
+    return len({line[-20:] for line, _ in pairs}) >= 3 or any(line[-1] not in ".):^" for line in continued)

@@ -17,6 +17,7 @@ _NEVER_QUOTED = frozenset({"frame", "traceback"})
 _SOURCE_BEFORE = ("except ", " as ", "class ", " is ", 'f"', '("', "f'", "('")
 _NAME_BACKWARDS = re.compile(r"[\w.]{0,120}")
 _PATH_BACKWARDS = re.compile(r"[^\s\"'(\[\u2502]{0,300}")
+_BACKWARDS = {"exception": _NAME_BACKWARDS, "notice": _NAME_BACKWARDS, "bare_frame": _PATH_BACKWARDS}
 _COMPILER_EXCEPTION = re.compile(
     r"torch\._?(?:dynamo|inductor|subclasses)\.|symbolic_?shapes\.|(?:Unsupported|UserError|TorchRuntimeError|InductorError"
     r"|BackendCompilerFailed|InternalTorchDynamoError|LoweringException|CppCompileError|RecompileLimitHit|SymNode"
@@ -66,8 +67,7 @@ class Parser:
         position = 0
         for match in LANDMARK.finditer(text):
             kind, start = KINDS[match.lastgroup or ""], match.start()
-            if kind in ("exception", "bare_frame"):
-                backwards = _NAME_BACKWARDS if kind == "exception" else _PATH_BACKWARDS
+            if backwards := _BACKWARDS.get(kind):
                 before = backwards.match(text[max(position, start - 300) : start][::-1])
                 start -= before.end() if before else 0
             if kind not in _NEVER_QUOTED and self._is_quoted(kind, match[0], text[max(0, start - 40) : start]):

@@ -59,10 +59,11 @@ _LANDMARKS = {
     ),
     "limit": (r"\._?dynamo\s+hit\s+config\.",),
     "warning": ("Warning: ",),
+    # Read backwards as well: a landmark that began with a common letter would slow the scan.
     "notice": (
-        *("skipping cudagraphs", "Not enough SMs", "CUDAGraph supports dynamic", r"RMSE \(res-fp64\)"),
+        *("kipping cudagraphs", "Not enough SMs", "CUDAGraph supports dynamic", r"RMSE \(res-fp64\)"),
         *("Accuracy failed", r"fatal error(?: C\d{4})?: ", "LLVM ERROR", "OMP: Error"),
-        "is not a recognized processor for this target",
+        "' is not a recognized processor for this target",
         "Backend compiler (?:failed|exception)",
     ),
     "end": (

@@ -8,7 +8,7 @@ _LABEL = (
     r"\[(?:rank ?|default|Rank )\d{1,6}\]:?|\[\d{1,4},\d{1,6}\]<std(?:err|out)>:|\[pod/[\w./-]{1,200}\]"
     r"|\([\w.:=\- ]{0,80}pid=\d{1,9}(?:, ip=[\d.]{7,15})?\)"
 )
-_LABELS = re.compile(rf"((?:{_LABEL})(?: {{0,3}}(?:{_LABEL})){{0,3}})")
+_LABELS = re.compile(rf"((?:{_LABEL})(?: {{0,3}}(?=[(\[])(?:{_LABEL})){{0,3}})")
 _HAS_LABEL = ("[rank", "[default", "[Rank", "pid=", "]<std", "[pod/")
 _SLURM_TASK = re.compile(r"\n {0,4}(\d{1,5}): ")
 _COMPOSE_SERVICE = re.compile(r"\n([a-z][\w.-]{0,60}) {1,30}\| ")
