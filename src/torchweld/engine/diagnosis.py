@@ -3,6 +3,7 @@
 import re
 
 from torchweld.causes import Cause, classify
+from torchweld.engine.graph_call import GraphRaises
 from torchweld.host.cursor import Declined
 from torchweld.host.hooks import raised_by_program
 from torchweld.host.places import Frame
@@ -12,20 +13,17 @@ from torchweld.repairs.fence import Communication
 _LONGEST = 240
 
 
-class GraphRaises(Exception):
-    """The captured graph raises on the call's own inputs, as eager then does."""
-
-
-def diagnose(error: BaseException, frames: tuple[Frame, ...]) -> Obstacle:
-    chain = list(_chain(error))
+def diagnose(error: BaseException, frames: tuple[Frame, ...], subclasses: tuple[str, ...]) -> Obstacle:
+    chain = _chain(error)
     if (ours := next((e for e in chain if isinstance(e, (Declined, GraphRaises))), None)) is not None:
         causes = {Communication: Cause.DISTRIBUTED, GraphRaises: Cause.NOT_A_COMPILE_BUG}
-        return Obstacle(causes.get(type(ours), Cause.SIDE_EFFECT), str(ours), frames, str(ours))
+        reason = str(ours.args[0]).partition("\n")[0]
+        return Obstacle(causes.get(type(ours), Cause.SIDE_EFFECT), reason, getattr(ours, "frames", frames), reason)
     detail = f"{type(error).__name__}: {error}".partition("\nfrom user code:")[0]
     cause = Cause.NOT_A_COMPILE_BUG if raised_by_program(error) else classify(detail)
     if cause is Cause.UNKNOWN and frames:
         cause = Cause.UNTRACEABLE_PYTHON
-    return Obstacle(cause, _plain(str(error)) or type(error).__name__, frames, detail)
+    return Obstacle(cause, _plain(str(error)) or type(error).__name__, frames, detail, subclasses)
 
 
 def _chain(error: BaseException | None) -> list[BaseException]:

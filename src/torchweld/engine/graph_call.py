@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from torchweld.host.graph_inputs import python_floats
+from torchweld.host.graph_inputs import has_own_behaviour, python_floats
 from torchweld.host.modes import is_checkpoint_signal, modes_kept, unobserved
-from torchweld.host.tensors import storage_key
+from torchweld.host.places import Frame, frames_of
+from torchweld.host.tensors import plain_view, storage_key, version
 from torchweld.observe.journal import SavedTensor, writes_undone
 from torchweld.repairs.base import Miss
 from torchweld.verify.call_check import CallCheck
@@ -35,6 +36,22 @@ class Failed(Miss):
         self.error = error
 
 
+class GraphRaises(Exception):
+    """The captured graph raises on the call's own inputs, as eager then does."""
+
+    def __init__(self, error: Exception, frames: tuple[Frame, ...]) -> None:
+        super().__init__(f"{type(error).__name__}: {error}")
+        self.frames = frames
+
+
+class _Stepwise(torch.fx.Interpreter):
+    def run_node(self, node: torch.fx.Node) -> Any:
+        try:
+            return super().run_node(node)
+        except Exception as error:
+            raise GraphRaises(error, frames_of(node)) from None
+
+
 class Tally:
     """Counts the graphs that run in one call of a program."""
 
@@ -50,22 +67,32 @@ class GraphCall:
         self.graphs = 1
         self.trial: CallCheck | None = None
         self.written: list[int] = []
+        self._unversioned: list[int] = []
         self.draws = False
         self.operators = sum(isinstance(n.meta.get("example_value"), torch.Tensor) for n in graph.graph.nodes if n.args)
         self.plain_operators = self.sealed_operators = 0
         self._repeatable = True
-        self._tensors = [i for i, value in enumerate(inputs) if _may_overlap(value)]
+        self._subclassed = [i for i, value in enumerate(inputs) if has_own_behaviour(value)]
+        self._tensors = [i for i, value in enumerate(self.plain(inputs)) if _may_overlap(value)]
         self._overlap: Any = None
         self._floats = python_floats(graph)
         self._integers = [i for i, value in enumerate(inputs) if type(value) is int]
         self._checked_with: dict[int, Any] = {}
 
+    def plain(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
+        given = list(inputs)
+        for position in self._subclassed:
+            given[position] = plain_view(given[position])
+        return tuple(given)
+
     def learn(self, inputs: Sequence[Any], may_miss: bool) -> None:
         """Run the graph once, to see which inputs it writes and whether it draws random numbers."""
         given = stand_ins(inputs)[0]
         with modes_kept(), unobserved(), writes_undone(given) as journal:
-            self.graph(*given)
+            before = [version(value) if isinstance(value, torch.Tensor) else None for value in given]
+            _Stepwise(self.graph).run(*given)
             self.written = [position for position, value in enumerate(given) if journal.wrote_to(value)]
+            self._unversioned = [i for i, at in enumerate(self.written) if version(given[at]) == before[at]]
         self.draws, self.operators = journal.drew_random, journal.operators
         size = sum(inputs[position].numel() * inputs[position].element_size() for position in self.written)
         self._repeatable = may_miss or size <= _CHEAP_TO_SAVE
@@ -101,6 +128,8 @@ class GraphCall:
         return [(p, q, inputs[p].storage_offset(), inputs[q].storage_offset()) for p, q in shared if p != q]
 
     def __call__(self, *inputs: Any) -> Any:
+        if self._subclassed:
+            inputs = self.plain(inputs)
         if self.written and self._overlap_of(inputs) != self._overlap:
             raise Unfit
         trial = self.trial
@@ -115,7 +144,12 @@ class GraphCall:
             return run(*inputs)
         if not self.written:
             return self._outputs(run, inputs, ())
-        return self._outputs(run, inputs, [SavedTensor(inputs[position]) for position in self.written])
+        saved = [SavedTensor(inputs[position]) for position in self.written]
+        outputs = self._outputs(run, inputs, saved)
+        # Eager updates running statistics without counting a version, and an earlier call's backward relies on that.
+        for index in self._unversioned:
+            saved[index].restore_version()
+        return outputs
 
     def _outputs(self, run: Callable[..., Any], inputs: Sequence[Any], saved: Sequence[SavedTensor]) -> Any:
         try:

@@ -19,6 +19,7 @@ from torchweld.host.tracer import can_trace, quiet
 from torchweld.observe.snapshot import Snapshot, redo, undo
 from torchweld.plan.entry import Entry
 from torchweld.repairs.base import Attempt, Obstacle
+from torchweld.repairs.configure import EAGER_BRANCHES
 from torchweld.verify.call_check import CHECKED, CallCheck, CannotTakeBack, Mismatch
 from torchweld.verify.graph_check import Verdict, check_graph
 from torchweld.verify.locate import Locator
@@ -117,7 +118,7 @@ class Learner:
         # The program may be about to raise, or to set something up once. Eager shows which.
         if outcome.obstacle.cause is Cause.NOT_A_COMPILE_BUG or context.fullgraph or self._deserves_patience():
             answer = eager()
-            if self._was_blocked or not region.trusted or located:
+            if not self._deserves_patience() or located:
                 self._give_way(call, outcome)
             self._was_blocked = True
             return answer
@@ -125,7 +126,7 @@ class Learner:
         return _USE_EAGER if region.split is None else _USE_SPLIT
 
     def _deserves_patience(self) -> bool:
-        return bool(self._region.trusted) and not self._was_blocked
+        return bool(self._region.trusted or self.pending) and not self._was_blocked
 
     def _observe_first(self, call: Any, eager: Callable[[], Any]) -> Any:
         """Eager answers first. Whatever the program sets up on first use then no longer stands in the trace."""
@@ -144,7 +145,7 @@ class Learner:
     def _run_search(self, call: Any, obstacle: Obstacle | None = None) -> Outcome:
         self.has_searched = True
         self._context.learning_steps += 1
-        outcome = self._search.run(*call, obstacle)
+        outcome = self._search.run(*call, obstacle, self._deserves_patience())
         if isinstance(outcome, Variant):
             self.pending.insert(0, outcome)
             if not self._region.is_root:
@@ -192,7 +193,10 @@ class Learner:
             variant.doubts += 1
         else:
             self._retire(variant, withdraw=True)
-            self._suspect = mismatch
+            if variant.asked_if_compiling and EAGER_BRANCHES not in variant.findings:
+                self._ledger.carry([EAGER_BRANCHES])
+            else:
+                self._suspect = mismatch
         return answer
 
     def _check_graph(self, variant: Variant, check: CallCheck, call: Any, just_compiled: bool) -> Verdict | None:

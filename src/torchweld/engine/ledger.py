@@ -55,7 +55,8 @@ class Ledger:
     def withdraw(self, entry: Entry) -> None:
         for known in [known for known in self._entries if _without_region(known) == entry]:
             del self._entries[known]
-        self._carried.pop(entry, None)
+        if entry.site is not None:
+            self._carried.pop(entry, None)
         self.findings.pop(entry, None)
 
     def found_stale(self, entries: Iterable[Entry]) -> None:

@@ -93,10 +93,13 @@ class Region:
     # Variants that differ only in what they assume pass the same guards. Trying the wrong one first costs a graph.
 
     def _key(self, args: Any, kwargs: Any) -> tuple[Any, ...]:
-        return tuple([value.shape for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)])
+        tensors = [value for value in (*args, *kwargs.values()) if type(value) is torch.Tensor]
+        return tuple([t.shape for t in tensors]), tuple([t.tolist() for t in tensors if t.is_cpu and not t.dim()])
 
     def _likeliest_first(self, key: tuple[Any, ...]) -> list[Variant]:
-        likeliest = self._last_served.get((key, self._previous)) or self._last_served.get(key)
+        served = self._last_served
+        likeliest = served.get(key) if key[1] else None
+        likeliest = likeliest or served.get((key[0], self._previous)) or served.get(key[0])
         trusted = self.trusted
         if likeliest is None or likeliest not in trusted:
             return trusted
@@ -105,7 +108,7 @@ class Region:
     def remember(self, variant: Variant, key: tuple[Any, ...]) -> None:
         if len(self._last_served) > _MOST_PREDICTIONS:
             self._last_served.clear()
-        self._last_served[key] = self._last_served[key, self._previous] = variant
+        self._last_served.update(dict.fromkeys([key, key[0], (key[0], self._previous)], variant))
         self._previous = variant
 
     def served(self, variant: Variant, args: Any, kwargs: Any) -> None:

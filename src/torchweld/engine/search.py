@@ -7,9 +7,10 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from torchweld.causes import Cause
 from torchweld.contain import CompiledGraph, compile_graph
 from torchweld.engine.context import Context
-from torchweld.engine.diagnosis import GraphRaises, diagnose
+from torchweld.engine.diagnosis import diagnose
 from torchweld.engine.graph_call import GraphCall
 from torchweld.engine.progress import progress
 from torchweld.engine.variant import Variant
@@ -60,6 +61,8 @@ class Search:
         self._context, self._name, self._is_root, self._on_stale = context, name, is_root, on_stale
         self._tracer = Tracer(context.backend.dynamic)
         self.memory = Memory(refused=set(context.refused))
+        if context.backend.dynamic is False:
+            self.memory.refused.add(("generalize", None))
         self._rejected: set[Entry] = set()
         self._last_entries: list[Entry] = []
         self.distrust = False
@@ -68,13 +71,15 @@ class Search:
         self._rejected.add(entry)
         self._context.ledger.withdraw(entry)
 
-    def run(self, fn: Any, args: Any, kwargs: Any, obstacle: Obstacle | None = None) -> Outcome:
-        """``obstacle``: a place that traces, but wrongly, and must be answered before anything is compiled."""
+    def run(self, fn: Any, args: Any, kwargs: Any, obstacle: Obstacle | None = None, patient: bool = False) -> Outcome:
+        """``obstacle``: a place that traces, but wrongly, and must be answered before anything is compiled.
+        ``patient``: leave lazy set-up to the eager call that follows.
+        """
         start = time.monotonic()
         self._deadline, self._traces = start + _MOST_SECONDS, 0
         with progress(f"torchweld: tracing {self._name}") as self._say, random_streams_kept(), modes_kept(), unobserved():
             try:
-                return self._run(lambda entries: self._trace(fn, args, kwargs, entries), obstacle)
+                return self._run(lambda entries: self._trace(fn, args, kwargs, entries), obstacle, patient)
             finally:
                 self._context.ledger.seconds += time.monotonic() - start
 
@@ -83,7 +88,7 @@ class Search:
         with modes_kept(), unobserved():
             self._trace(fn, args, kwargs, self._last_entries, listener)
 
-    def _run(self, trace: Callable[[list[Entry]], Outcome], obstacle: Obstacle | None) -> Outcome:
+    def _run(self, trace: Callable[[list[Entry]], Outcome], obstacle: Obstacle | None, patient: bool) -> Outcome:
         ledger = self._context.ledger
         entries = [entry for entry in ledger.entries_for(self._name) if entry not in self._rejected]
         outcome = Blocked(obstacle, Attempt(entries, self.memory)) if obstacle else trace(entries)
@@ -97,8 +102,10 @@ class Search:
                     entries.remove(declined[0])
                 outcome = trace(entries)
                 continue
-            reasons = []
-            for entry in self._proposals(outcome.obstacle, entries):
+            reasons, hopeless = [], set[str]()
+            if patient and outcome.obstacle.cause is Cause.LAZY_INITIALIZATION:
+                break
+            for entry in self._proposals(outcome.obstacle, entries, hopeless):
                 self._say(f"torchweld: trying to {entry.repair} in {self._name}")
                 ledger.obstacles[entry] = outcome.obstacle
                 wider = [other for other in entries if not _encloses(entry, other)] + [entry]
@@ -107,6 +114,8 @@ class Search:
                     entries, outcome = wider, result
                     break
                 self._rejected.add(entry)
+                if result.attempt.met_effect:
+                    hopeless.add(entry.repair)
                 if result.attempt.declined:
                     reasons.append(f"{entry.repair} declines: {result.attempt.declined[1]}")
             else:
@@ -116,7 +125,7 @@ class Search:
             ledger.carry([entry for entry in entries if entry.site and entry in outcome.attempt.acts])
         return outcome
 
-    def _proposals(self, obstacle: Obstacle, entries: list[Entry]) -> Iterator[Entry]:
+    def _proposals(self, obstacle: Obstacle, entries: list[Entry], hopeless: set[str]) -> Iterator[Entry]:
         for repair in REPAIRS:
             if (repair.name, None) in self.memory.refused:
                 continue
@@ -124,7 +133,8 @@ class Search:
             for _, entry in zip(range(_MOST_PROPOSALS), fresh, strict=False):
                 if self._traces >= _MOST_TRACES or time.monotonic() > self._deadline:
                     return
-                yield entry
+                if repair.name not in hopeless:
+                    yield entry
 
     def _trace(self, fn: Any, args: Any, kwargs: Any, entries: list[Entry], survey: Listener | None = None) -> Outcome:
         context = self._context
@@ -152,7 +162,8 @@ class Search:
             with random_streams_kept():
                 captured = self._tracer.trace(scope, listeners, Oracle(writes_undone), compiler, attempt.settings)
         except TraceFailure as failure:
-            return TooSmall() if small else Blocked(diagnose(failure.error, failure.frames), attempt)
+            obstacle = diagnose(failure.error, failure.frames, tuple(attempt.subclasses))
+            return TooSmall() if small else Blocked(obstacle, attempt)
         finally:
             context.ledger.found_stale(attempt.stale)
         if built[0] is None:
@@ -168,17 +179,15 @@ class Search:
         context = self._context
         for repair in repairs:
             repair.prepare(graph)
-        graph_inputs.forget_frames(graph)
         call = GraphCall(graph, inputs, attempt.status is not None, context.tally)
+        inputs = list(call.plain(inputs))
         attempt.communicates |= graph_inputs.communicates(graph, inputs)
         may_miss = bool(attempt.branches or attempt.guesses or attempt.has_seals)
         if attempt.communicates:
             call.cannot_repeat()
         else:
-            try:
-                call.learn(inputs, may_miss or graph_inputs.has_runtime_tests(graph))
-            except Exception as error:
-                raise GraphRaises(f"{type(error).__name__}: {error}") from None
+            call.learn(inputs, may_miss or graph_inputs.has_runtime_tests(graph))
+        graph_inputs.forget_frames(graph)
         if may_miss and (attempt.communicates or call.writes_into_autograd(inputs)):
             self.memory.refused |= {("assume", None), ("seal", None)}
             guess = next(entry for entry in attempt.acts if entry.repair in ("assume", "seal"))

@@ -35,6 +35,7 @@ class Variant:
         self._branches, self._guesses = attempt.branches, attempt.guesses
         self.findings = attempt.acts
         self.communicates = attempt.communicates
+        self.asked_if_compiling = attempt.asked_if_compiling
         self._early_streams = tuple(attempt.streams)
         streams = {*attempt.sealed_streams, *["random"] * captured.draws_python_random}
         self._streams = tuple(streams | {"torch"} if graph and graph.draws else streams)

@@ -1,7 +1,8 @@
 """What a repair may see and do at the instruction that Dynamo is tracing."""
 
+import functools
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from types import CodeType
 from typing import Any
@@ -17,7 +18,8 @@ from torch._dynamo.variables.tensor import NumpyNdarrayVariable, SymNodeVariable
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from torchweld.host.oracle import Oracle
-from torchweld.host.places import Frame, is_infrastructure
+from torchweld.host.places import Frame
+from torchweld.host.tensors import version
 
 Value = Any
 """Dynamo's stand-in for a Python value."""
@@ -26,11 +28,16 @@ Scope = dict[str, Any]
 Recipe = Callable[[Scope], Any]
 """Computes a value before the graph runs, from the entry's arguments."""
 
+_REDRAWS = 48
 HOISTED, DEFERRED = "hoisted", "deferred"
 
 
 class Declined(Exception):
     """A repair cannot be sure of itself here."""
+
+
+class HasEffect(Declined):
+    """A piece changes something outside itself, and so does every piece that holds it."""
 
 
 def source_name(origin: Any) -> str:
@@ -72,20 +79,13 @@ class Cursor:
 
     # Where the trace stands
 
-    def frames(self) -> tuple[Frame, ...]:
+    def frames(self, with_variables: bool = True) -> tuple[Frame, ...]:
         """Outermost first, without the entry function."""
         chain, tx = [], self._tx
         while getattr(tx, "parent", None) is not None:
             chain.append(tx)
             tx = tx.parent
-        return tuple(self._frame(tx) for tx in reversed(chain))
-
-    def users_frame(self) -> Frame | None:
-        """The innermost frame outside torch, without its variables."""
-        tx = self._tx
-        while tx is not None and is_infrastructure(tx.f_code.co_filename):
-            tx = getattr(tx, "parent", None)
-        return tx and self._place(tx)
+        return tuple(map(self._frame if with_variables else self._place, reversed(chain)))
 
     def _place(self, tx: Any) -> Frame:
         at = getattr(tx.current_instruction, "positions", None)
@@ -151,6 +151,24 @@ class Cursor:
             return plain.get(value.python_type(), "object")
         return "object"
 
+    def is_sequence_of_the_call(self, value: Value) -> bool:
+        """A list or a tuple that the traced code built."""
+        return type(value) in (variables.ListVariable, variables.TupleVariable) and value.source is None
+
+    def is_outside_iterator(self, value: Value) -> bool:
+        origin = self._origin(value)
+        try:
+            return origin is not None and isinstance(self.reader(origin)(self._scope), Iterator)
+        except Exception:
+            return False
+
+    def is_text(self, value: Value) -> bool:
+        """A string that is formatted from values of the graph."""
+        return type(value) is StringFormatVariable
+
+    def is_tensor(self, value: Value) -> bool:
+        return is_tensor(value)
+
     def _is_untouched(self, value: Value) -> bool:
         return issubclass(type(value), LazyVariableTracker) and not value.is_realized()
 
@@ -182,6 +200,13 @@ class Cursor:
         except Exception as error:
             raise Declined(f"the graph up to here does not run: {error}") from error
 
+    def is_left_to_chance(self, node: torch.fx.Node, judge: Callable[[Any], Any]) -> bool:
+        """Whether other random draws alone would change what ``judge`` makes of a node's value."""
+        try:
+            return len(set(map(judge, self.oracle.redraw(self._output, node, _REDRAWS)))) > 1
+        except Exception:
+            return False
+
     def evaluate(self, expression: Any) -> Any:
         try:
             return self.oracle.evaluate(self._output, expression)
@@ -205,6 +230,45 @@ class Cursor:
             origin = source.AttrSource(origin, "__self__")
         guards.install_guard(origin.make_guard(guards.GuardBuilder.ID_MATCH))
         return found
+
+    def name_of(self, callee: Value) -> str | None:
+        """The name of a function or a method."""
+        name = getattr(self.peek(callee), "__name__", None) or vars(_unwrapped(callee)).get("name")
+        return name if isinstance(name, str) else None
+
+    def is_method(self, callee: Value) -> bool:
+        return getattr(_unwrapped(callee), "__dict__", {}).get("obj") is not None
+
+    def is_torch_operator(self, callee: Value) -> bool:
+        """One of torch's functions, or a tensor's method."""
+        if self.is_method(callee):
+            return self.kind(vars(_unwrapped(callee))["obj"]) == "tensor"
+        return isinstance(callee, variables.TorchInGraphFunctionVariable)
+
+    def symbol_of(self, node: torch.fx.Node) -> Value:
+        example = node.meta["example_value"]
+        proxy = torch.fx.Proxy(node, next(t for t in self._output.tracers if t.graph is node.graph))
+        return SymNodeVariable(proxy, example)
+
+    def holds(self, relation: Callable[..., Any], *operands: Any) -> bool:
+        """Whether a relation between numbers holds now. Later calls must agree."""
+        return bool(self.specialized(self.call(relation, *operands)))
+
+    def reader(self, origin: Any) -> Recipe:
+        return reader(origin, self._output.global_scope)
+
+    def attribute_of(self, origin: Any, name: str, value: Any) -> Value:
+        return VariableBuilder(self._tx, source.AttrSource(origin, name))(value)
+
+    def guard_type(self, origin: Any) -> None:
+        guards.install_guard(origin.make_guard(guards.GuardBuilder.TYPE_MATCH))
+
+    def guard_hasattr(self, origin: Any, name: str) -> None:
+        check = guards.GuardBuilder.HASATTR
+        if "attr" in check.__code__.co_varnames[: check.__code__.co_argcount]:
+            guards.install_guard(origin.make_guard(functools.partial(check, attr=name)))
+        else:
+            guards.install_guard(source.AttrSource(origin, name).make_guard(check))
 
     def _origin(self, value: Value) -> Any:
         return value._cache.source if self._is_untouched(value) else value.source
@@ -268,8 +332,24 @@ class Cursor:
 
     def writes_to(self, tensor: torch.Tensor) -> bool:
         """Whether the graph so far changes a real tensor."""
-        inputs = (node.meta for node in self._output.root_tracer.graph.find_nodes(op="placeholder"))
+        inputs = (node.meta for node in self._inputs())
         return any("grapharg" in m and m["grapharg"].example is tensor and _is_written(m["example_value"]) for m in inputs)
+
+    def writes_so_far(self, tensor: Value) -> int:
+        return version(self.example(tensor)) or 0
+
+    def is_input_memory(self, tensor: Value) -> bool:
+        """Whether a tensor is one of the graph's inputs, or a view of one."""
+        fake = self.example(tensor)
+        base = fake if fake._base is None else fake._base
+        return any(node.meta.get("example_value") is base for node in self._inputs())
+
+    def inputs_with_gradients(self) -> int:
+        """How often the graph so far uses an input that requires a gradient."""
+        return sum(len(n.users) for n in self._inputs() if getattr(n.meta.get("example_value"), "requires_grad", False))
+
+    def _inputs(self) -> list[torch.fx.Node]:
+        return self._output.root_tracer.graph.find_nodes(op="placeholder")
 
     def draws_from(self, streams: Iterable[str]) -> bool:
         """Whether the trace so far draws from any of these random streams."""
@@ -347,7 +427,7 @@ def _argument(name: str) -> Any:
 
 
 def _is_written(fake: torch.Tensor) -> bool:
-    return not fake.is_inference() and fake._version > 0
+    return bool(version(fake))
 
 
 def _is_simple(value: Any) -> bool:

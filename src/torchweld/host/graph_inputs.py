@@ -4,15 +4,26 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
-from torchweld.host.places import FRAME
+from torchweld.host.places import FRAMES
+from torchweld.host.tensors import is_thin_subclass
 
 
 def python_floats(graph: GraphModule) -> list[int]:
     """The positions of the inputs that are Python floats, passed as tensors."""
     arguments = [node.meta.get("grapharg") for node in graph.graph.nodes if node.op == "placeholder"]
     return [i for i, a in enumerate(arguments) if getattr(a, "pass_arg_as_tensor", False) and not a.is_tensor]
+
+
+def subclass_inputs(graph: GraphModule) -> list[type]:
+    examples = (node.meta["grapharg"].example for node in graph.graph.nodes if "grapharg" in node.meta)
+    return list(dict.fromkeys(type(example) for example in examples if has_own_behaviour(example)))
+
+
+def has_own_behaviour(value: Any) -> bool:
+    return is_thin_subclass(value) and type(value).__torch_function__ is not torch._C._disabled_torch_function_impl
 
 
 def is_sharded(value: Any) -> bool:
@@ -33,7 +44,7 @@ def has_runtime_tests(graph: GraphModule) -> bool:
 def forget_frames(graph: GraphModule) -> None:
     for part in _graphs(graph):
         for node in part.graph.nodes:
-            node.meta.pop(FRAME, None)
+            node.meta.pop(FRAMES, None)
 
 
 def release_inputs(graph: GraphModule) -> None:

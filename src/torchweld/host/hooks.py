@@ -7,19 +7,21 @@ import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from types import CodeType
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 import sympy
+import torch
 from torch._dynamo import exc, symbolic_convert, variables
 from torch._dynamo.output_graph import SubgraphTracer
 from torch._dynamo.side_effects import SideEffects
+from torch._dynamo.variables import user_defined
 from torch._dynamo.variables.builder import VariableBuilder
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 
 from torchweld.host.cursor import Cursor, Scope, Value, is_tensor, source_name, symbolic_integer
 from torchweld.host.oracle import Oracle
-from torchweld.host.places import FRAME, Frame
+from torchweld.host.places import FRAMES, Frame
 
 
 class Listener:
@@ -50,8 +52,16 @@ class Listener:
     def subscript(self, cursor: Cursor, container: Value, index: Value) -> Value | None:
         return None
 
+    def compared(self, cursor: Cursor, operand: Value) -> Value | None:
+        """What to compare in place of an operand."""
+        return None
+
     def integer(self, cursor: Cursor, name: str, value: int) -> bool | None:
         """True to trace the integer input with this path symbolically."""
+        return None
+
+    def subclass(self, cursor: Cursor, origin: Any, tensor: torch.Tensor) -> Value | None:
+        """What to trace in place of an input that is a tensor subclass."""
         return None
 
     def writes_from_subgraph(self, cursor: Cursor) -> None:
@@ -70,18 +80,18 @@ class Listener:
 @contextmanager
 def patched(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
     """On this thread, ``replacement(original, ...)`` stands in for an attribute."""
-    original, thread = getattr(owner, name), threading.get_ident()
+    original, stored, thread = getattr(owner, name), inspect.getattr_static(owner, name), threading.get_ident()
 
     def choose(*args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() == thread:
             return replacement(original, *args, **kwargs)
         return original(*args, **kwargs)
 
-    setattr(owner, name, choose)
+    setattr(owner, name, staticmethod(choose) if isinstance(stored, staticmethod) else choose)
     try:
         yield
     finally:
-        setattr(owner, name, original)
+        setattr(owner, name, stored)
 
 
 class Hooks:
@@ -91,6 +101,7 @@ class Hooks:
         self._twins: dict[int, tuple[CodeType, CodeType]] = {}
         self._current: Any = None
         self.failed_at: tuple[Frame, ...] | None = None
+        self.raised_at: tuple[Frame, ...] = ()
         self.root: Any = None
         self._answering = {
             name: [getattr(listener, name) for listener in listeners if getattr(type(listener), name) is not default]
@@ -112,13 +123,17 @@ class Hooks:
         translator = symbolic_convert.InstructionTranslatorBase
         points: list[tuple[Any, str, Callable[..., Any]]] = [
             (translator, "step", self._step),
+            (translator, "exception_handler", self._program_raises),
             (translator, "call_function", self._call),
             (translator, "_load_attr", self._attribute),
             (symbolic_convert.InliningInstructionTranslator, "__init__", self._inline),
             (ShapeEnv, "evaluate_expr", self._guard),
-            (VariableBuilder, "wrap_literal", self._literal),
+            (VariableBuilder, "_wrap", self._input),
             (SubgraphTracer, "create_node", self._new_node),
             (SideEffects, "check_allowed_side_effect", self._side_effect),
+            # A SimpleNamespace sets and gets attributes as any object does, through slots of its own.
+            (SideEffects, "cls_supports_mutation_side_effects", lambda ask, cls: cls is SimpleNamespace or ask(cls)),
+            (user_defined, "is_standard_setattr", lambda ask, slot: slot is SimpleNamespace.__setattr__ or ask(slot)),
         ]
         with ExitStack() as stack:
             for owner, name, replacement in points:
@@ -160,6 +175,10 @@ class Hooks:
                 return True
             if outcome is not None:
                 stack[-1] = variables.ConstantVariable.create(outcome)
+        elif name == "COMPARE_OP":
+            for side in (-2, -1):
+                if (operand := self._ask("compared", self.cursor(tx), stack[side])) is not None:
+                    stack[side] = operand
         elif name in ("BEFORE_WITH", "SETUP_WITH"):
             if (manager := self._ask("context", self.cursor(tx), stack[-1])) is not None:
                 stack[-1] = manager
@@ -175,6 +194,12 @@ class Hooks:
             self._ask("returns", self.cursor(tx), stack[-1].realize())
         return False
 
+    def _program_raises(self, handle: Any, tx: Any, *rest: Any) -> Any:
+        """Clean-up code runs between a raise and the end of the trace, and must not take the blame."""
+        if self._is_ours(tx) and self.failed_at is None and tx.current_instruction.opname != "RERAISE":
+            self.raised_at = self.cursor(tx).frames()
+        return handle(tx, *rest)
+
     def _call(self, call: Any, tx: Any, callee: Value, args: Any, kwargs: Any) -> Any:
         result = self._ask("call", self.cursor(tx), callee, args, kwargs) if self._is_ours(tx) else None
         return call(tx, callee, args, kwargs) if result is None else tx.push(result)
@@ -182,7 +207,7 @@ class Hooks:
     def _new_node(self, create: Any, tracer: Any, *args: Any, **kwargs: Any) -> Any:
         node = create(tracer, *args, **kwargs)
         if self._current is not None and node.op.startswith("call"):
-            node.meta[FRAME] = self.cursor(self._current).users_frame()
+            node.meta[FRAMES] = self.cursor(self._current).frames(with_variables=False)
         return node
 
     def _attribute(self, load: Any, tx: Any, name: Any) -> Any:
@@ -215,10 +240,13 @@ class Hooks:
         require(sympy.Eq(expression, value) if fact is None else fact, "assumed by torchweld")
         return value
 
-    def _literal(self, wrap: Any, builder: Any, value: Any) -> Value:
+    def _input(self, wrap: Any, builder: Any, value: Any) -> Value:
         is_ours = type(value) is int and self._current is not None
         if is_ours and self._ask("integer", self.cursor(self._current), source_name(builder.source), value):
             return symbolic_integer(builder, value)
+        if self._current is not None and type(value) not in _PLAIN and issubclass(type(value), torch.Tensor):
+            plain = self._ask("subclass", self.cursor(self._current), builder.source, value)
+            return wrap(builder, value) if plain is None else plain
         return wrap(builder, value)
 
     def _side_effect(self, check: Any, effects: Any, item: Value) -> Any:
@@ -228,6 +256,7 @@ class Hooks:
         return check(effects, item)
 
 
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _SUBSCRIPT = 26
 """The operand of BINARY_OP that stands for indexing from Python 3.14 on."""
 

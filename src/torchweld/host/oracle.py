@@ -4,6 +4,7 @@ Dynamo traces with fake tensors. When a repair needs a value, the graph so far i
 That happens on a thread of its own, because the tracing thread's dispatcher is set up for fakes.
 """
 
+import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
@@ -17,6 +18,7 @@ from torch.fx.node import map_arg
 from torchweld.host.tensors import flatten
 
 Result = TypeVar("Result")
+_LONGEST_CHANCE = 64
 _UNINITIALIZED = ("empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided")
 
 
@@ -58,6 +60,36 @@ class Oracle:
         """A symbolic expression, with this call's sizes and values put in."""
         self._advance(output)
         return expression.xreplace(self._symbols).xreplace(symbol_hints(output.shape_env))
+
+    def redraw(self, output: Any, node: Node, times: int) -> list[Any]:
+        """Other values that a node can take, where it comes from random draws and from no data. Else nothing."""
+        self._advance(output)
+        chain, pending = {}, [node]
+        while pending and len(chain) < _LONGEST_CHANCE:
+            if (part := pending.pop()) not in chain:
+                chain[part] = None
+                pending += part.all_input_nodes
+        inputs = [part for part in chain if not part.op.startswith("call")]
+        if pending or any(getattr(part.meta.get("example_value"), "ndim", 0) for part in inputs):
+            return []
+        steps = [part for part in self._values if part in chain and part.op.startswith("call")]
+        if not any(re.search("rand|bernoulli|uniform|normal|multinomial", str(part.target)) for part in steps):
+            return []
+
+        def draw() -> Any:
+            kept = {part: self._values[part] for part in steps}
+            try:
+                for part in steps:
+                    self._values[part] = self._compute(output, part, {})
+                return self._values[node]
+            finally:
+                self._values.update(kept)
+
+        def draws() -> list[Any]:
+            with torch.random.fork_rng(devices=[] if self._stream is None else [self._stream.device]):
+                return [draw() for _ in range(times)]
+
+        return self.run(draws)
 
     def has_drawn(self, output: Any) -> bool:
         """Whether the graph so far uses torch's random stream."""

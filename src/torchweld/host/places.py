@@ -13,7 +13,7 @@ import torch
 
 from torchweld.source.definition import Span
 
-FRAME = "torchweld_frame"
+FRAMES = "torchweld_frames"
 _LIBRARY = sysconfig.get_paths()["stdlib"]
 _OURS = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parents[1]) + "/", "<frozen", "<torchweld")
 
@@ -68,7 +68,11 @@ def knows_torch(namespace: dict[str, Any]) -> bool:
 
 def frame_of(node: torch.fx.Node) -> Frame | None:
     """The user's line that made a node, while its trace lasts."""
-    return node.meta.get(FRAME)
+    return users_frame(frames_of(node))
+
+
+def frames_of(node: torch.fx.Node) -> tuple[Frame, ...]:
+    return node.meta.get(FRAMES, ())
 
 
 def readable_path(path: str) -> str:

@@ -50,6 +50,19 @@ def storage_key(tensor: torch.Tensor) -> int:
         return id(tensor)
 
 
+def is_thin_subclass(value: Any) -> bool:
+    """A subclass that holds its own data, and changes only how Python calls on it behave."""
+    kind = type(value)
+    if kind is torch.Tensor or kind is torch.nn.Parameter or not issubclass(kind, torch.Tensor):
+        return False
+    return kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and not torch.nn.parameter.is_lazy(value)
+
+
+def plain_view(tensor: torch.Tensor) -> torch.Tensor:
+    with torch._C.DisableTorchFunctionSubclass():
+        return torch.Tensor.as_subclass(tensor, torch.Tensor)
+
+
 def copy_with_layout(tensor: torch.Tensor) -> torch.Tensor:
     """A copy with the same strides, gaps and repeats included."""
     if not tensor.numel():

@@ -19,7 +19,7 @@ from torch._dynamo import config, convert_frame, guards
 from torch.fx import GraphModule
 
 from torchweld.host.cursor import Recipe, Scope
-from torchweld.host.hooks import Hooks, Listener, patched
+from torchweld.host.hooks import Hooks, Listener, patched, raised_by_program
 from torchweld.host.oracle import Oracle, symbol_hints
 from torchweld.host.places import Frame
 
@@ -82,6 +82,14 @@ class _Finished(BaseException):
     """Leaves the entry function before its first instruction."""
 
 
+_backends: list[Callable[..., Any]] = []
+
+
+def torchweld_backend(graph: GraphModule, examples: list[Any]) -> Any:
+    """Dynamo keeps every backend that it has seen, so it sees only this one, which holds no call."""
+    return _backends[-1](graph, examples)
+
+
 class Tracer:
     """Traces the calls of one region. Sizes that differ from one trace to the next become symbolic."""
 
@@ -137,10 +145,13 @@ class Tracer:
             stack.enter_context(patched(convert_frame, "has_tensor_in_frame", lambda original, frame: True))
             stack.enter_context(patched(guards.CheckFunctionManager, "id_ref", pin))
             stack.enter_context(suppress(_Finished))
-            torch._dynamo.optimize(backend, nopython=True, dynamic=self._dynamic)(entry)(**scope)
+            _backends.append(backend)
+            stack.callback(_backends.pop)
+            torch._dynamo.optimize(torchweld_backend, nopython=True, dynamic=self._dynamic)(entry)(**scope)
         result = outcome.pop() if outcome else None
         if result is None or isinstance(result, Exception):
-            raise TraceFailure(result or RuntimeError("Dynamo found nothing to compile"), hooks.failed_at or ())
+            frames = hooks.raised_at if result and raised_by_program(result) else hooks.failed_at
+            raise TraceFailure(result or RuntimeError("Dynamo found nothing to compile"), frames or ())
         manager = result.guard_manager if hasattr(result, "guard_manager") else result.check_fn
         run = FunctionType(result.code, entry.__globals__)
         draws = bool(hooks.root.output.random_calls)

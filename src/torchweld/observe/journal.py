@@ -20,12 +20,15 @@ class SavedTensor:
             self._memory = tensor.detach()
             self._values = _without_repeats(self._memory).clone()
 
+    def restore_version(self) -> None:
+        set_version(self.tensor, self._version)
+
     def restore(self) -> None:
         with plain_tensors(), torch.inference_mode(self.tensor.is_inference()), torch.no_grad():
             _without_repeats(self._memory).copy_(self._values)
             if storage_key(self.tensor) != storage_key(self._memory) or self.tensor.shape != self._memory.shape:
                 self.tensor.data = self._memory
-        set_version(self.tensor, self._version)
+        self.restore_version()
 
 
 def _without_repeats(tensor: torch.Tensor) -> torch.Tensor:

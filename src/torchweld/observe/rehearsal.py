@@ -8,7 +8,11 @@ from dataclasses import dataclass
 from types import FrameType, ModuleType
 from typing import Any
 
-from torchweld.host.cursor import Declined
+import torch
+
+from torchweld.host.cursor import Declined, HasEffect
+from torchweld.host.tensors import plain_tensors, storage_key
+from torchweld.observe.journal import WriteJournal
 from torchweld.observe.snapshot import Snapshot, undo
 from torchweld.observe.streams import RandomState
 
@@ -33,48 +37,81 @@ class Rehearsal:
     reached: Snapshot
     namespaces: set[int]
     """The ids of the modules whose globals it may read."""
+    operators: int
 
 
 class _Stopped(BaseException):
     """Not an Exception, so that the piece's own handlers let it pass."""
 
 
+class _Tensors:
+    """Watches the tensors that a piece can reach, as they come to light."""
+
+    def __init__(self, reached: Snapshot, skip: int) -> None:
+        self.journal = WriteJournal()
+        self._reached, self._count = reached, skip
+        self._memory: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def catch_up(self) -> None:
+        for tensor, _ in self._reached.tensors[self._count :]:
+            self.journal.watch(tensor)
+            with plain_tensors():
+                self._memory.append((tensor, tensor.data))
+        self._count = len(self._reached.tensors)
+
+    def put_back(self) -> bool:
+        """True if any had changed. Assigning to ``.data`` runs no operator, so the journal cannot see it."""
+        changed = bool(self.journal.written)
+        self.journal.restore()
+        for tensor, memory in self._memory:
+            with plain_tensors():
+                if storage_key(tensor) != storage_key(memory):
+                    tensor.data, changed = memory, True
+        return changed
+
+
 def rehearse(piece: Callable[..., Any], inputs: Sequence[Any], *, foreign: bool, keep_draws: bool = False) -> Rehearsal:
     """Run a piece that must change nothing but random streams. ``foreign`` lets it call unknown native code."""
     reached, streams = Snapshot(inputs), RandomState()
     stopped: list[str] = []
+    tensors = _Tensors(reached, skip=len(reached.tensors) if foreign else 0)
 
     def watch(frame: FrameType, event: str, native: Any) -> None:
         if event == "call":
             reason = _entering(frame, reached, foreign)
+            tensors.catch_up()
         else:
             reason = _calling(native, frame, reached, foreign) if event == "c_call" else None
         if reason:
             stopped.append(reason)
             raise _Stopped
 
-    outer = sys.getprofile()
+    outer, raised = sys.getprofile(), None
     try:
-        sys.setprofile(watch)
-        try:
-            result = piece(*inputs)
-        finally:
-            sys.setprofile(outer)
+        with tensors.journal:
+            sys.setprofile(watch)
+            try:
+                result = piece(*inputs)
+            finally:
+                sys.setprofile(outer)
     except _Stopped:
         pass
     except Exception as error:
-        stopped.append(f"it raises {type(error).__name__}: {error}")
+        raised = f"it raises {type(error).__name__}: {error}"
     finally:
         changes, drawn = reached.changes(), streams.differs_from(RandomState())
         undo(changes)
-        if stopped or changes or not keep_draws:
+        stopped += ["it writes to a tensor that it was not given"] * tensors.put_back()
+        if stopped or raised or changes or not keep_draws:
             streams.restore()
     if stopped:
-        raise Declined(stopped[0])
+        raise HasEffect(stopped[0])
+    if raised:
+        raise Declined(raised)
     if changes:
-        raise Declined(f"it changes {changes[0].label}")
+        raise HasEffect(f"it changes {changes[0].label}")
     modules = {id(module) for module in list(sys.modules.values()) if getattr(module, "__dict__", None) in reached}
-    return Rehearsal(result, drawn, reached, modules)
+    return Rehearsal(result, drawn, reached, modules, tensors.journal.operators)
 
 
 def _entering(frame: FrameType, reached: Snapshot, foreign: bool) -> str | None:
@@ -99,7 +136,7 @@ def _calling(native: Any, frame: FrameType, reached: Snapshot, foreign: bool) ->
     name, receiver = getattr(native, "__name__", ""), getattr(native, "__self__", None)
     if native is sys.setprofile:
         return None
-    module = getattr(native, "__module__", None)
+    module = getattr(native, "__module__", None) or ("torch" if receiver is None and hasattr(torch.Tensor, name) else None)
     if not module and receiver is not None:
         owners = (receiver if isinstance(receiver, type) else type(receiver)).__mro__
         module = next((cls for cls in owners if name in vars(cls)), type(receiver)).__module__

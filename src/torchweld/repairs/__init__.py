@@ -7,6 +7,8 @@ from torchweld.repairs.defer import Defer
 from torchweld.repairs.fence import Fence
 from torchweld.repairs.generalize import Generalize
 from torchweld.repairs.hoist import Hoist
+from torchweld.repairs.restructure import Restructure
 from torchweld.repairs.seal import Seal
+from torchweld.repairs.unwrap import Unwrap
 
-REPAIRS: tuple[type[Repair], ...] = (Configure, Defer, Hoist, Assume, Generalize, Seal, Fence)
+REPAIRS: tuple[type[Repair], ...] = (Configure, Defer, Unwrap, Hoist, Restructure, Assume, Generalize, Seal, Fence)

@@ -1,5 +1,8 @@
 """assume: compile the path that this call takes, and test in the graph that later calls take it too."""
 
+import ast
+import operator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -7,11 +10,12 @@ from torch.fx import GraphModule, Node
 
 from torchweld.causes import Cause
 from torchweld.host.cursor import Cursor, Declined, Value
-from torchweld.host.places import frame_of
+from torchweld.host.places import Frame, frame_of
 from torchweld.host.tensors import require
 from torchweld.plan.entry import Entry
-from torchweld.repairs.base import Repair, in_backward, where
-from torchweld.source.definition import site_of
+from torchweld.repairs.base import Obstacle, Repair, in_backward, where
+from torchweld.source.definition import definition_of, site_of
+from torchweld.source.pieces import statement_at
 
 FIRST_STATUS = 1 << 30
 """A graph's status is this, less the number of the first assumption that failed; or 0."""
@@ -27,13 +31,24 @@ _ACTION = "compiles the path that was taken and tests it on every call; on a mis
 class Assume(Repair):
     name = "assume"
 
+    @classmethod
+    def propose(cls, obstacle: Obstacle) -> Iterator[Entry]:
+        """A loop seldom runs equally long twice, so it is unrolled only where it cannot be restructured."""
+        frame = obstacle.frame
+        if obstacle.cause is Cause.DATA_DEPENDENT_BRANCH and frame and _is_loop_test(frame):
+            yield Entry.of(cls.name, obstacle.cause, site_of(frame.code, frame.namespace, frame.line))
+
     def truth(self, cursor: Cursor, tensor: Value) -> bool | None:
         frame, site = where(cursor)
         if not self._may(cursor, site) or len(self.attempt.branches) >= _MOST_BRANCHES:
             return None
+        if _is_loop_test(frame) and Entry.of(self.name, Cause.DATA_DEPENDENT_BRANCH, site) not in self.entries:
+            return None
         try:
             outcome = bool(cursor.real(tensor))
         except (Declined, RuntimeError):
+            return None
+        if cursor.is_left_to_chance(cursor.node(tensor), bool):
             return None
         entry = Entry.of(self.name, Cause.DATA_DEPENDENT_BRANCH, site)
         test = torch.eq if outcome else torch.ne
@@ -65,7 +80,7 @@ class Assume(Repair):
         # The value is often read many frames above the place that needs it.
         frame = next(filter(None, map(frame_of, origins.values())), used) if not value.is_Boolean else used
         site = site_of(frame.code, frame.namespace, frame.line) if frame else site
-        if not self._may(cursor, site):
+        if not self._may(cursor, site) or any(self._by_chance(cursor, expression, s) for s in expression.free_symbols):
             return None
         if value.is_Boolean:
             entry, message = Entry.of(self.name, Cause.DATA_DEPENDENT_BRANCH, site), "decides which way Python goes"
@@ -74,6 +89,26 @@ class Assume(Repair):
         self.attempt.guesses.update(dict.fromkeys(origins, entry))
         self.attempt.record(entry, frame, f"a number that comes from a tensor's values {message}", _ACTION)
         return value
+
+    def _by_chance(self, cursor: Cursor, expression: Any, symbol: Any) -> bool:
+        origin = cursor.oracle.origins.get(symbol)
+        if origin is None or len(expression.free_symbols) > 1 or isinstance(origin.meta["example_value"], torch.Tensor):
+            return False
+        return cursor.is_left_to_chance(origin, lambda number: expression.subs(symbol, number + 0))
+
+    def subscript(self, cursor: Cursor, container: Value, index: Value) -> Value | None:
+        """A key that is spelt from a tensor's value, such as an expert's name."""
+        if not cursor.is_text(index) or not self._may(cursor, where(cursor)[1]):
+            return None
+
+        def spell(part: Value) -> Value:
+            if cursor.is_text(part):
+                return cursor.map_text(part, spell)
+            if cursor.kind(part) == "tensor" and not cursor.example(part).dim():
+                part = cursor.method(part, "item")
+            return cursor.wrap(cursor.specialized(part)) if cursor.kind(part) == "symbol" else part
+
+        return cursor.call(operator.getitem, container, spell(index))
 
     def _may(self, cursor: Cursor, site: Any) -> bool:
         return self.attempt.may(self.name, site) and not self.attempt.communicates and not in_backward(cursor)
@@ -89,6 +124,11 @@ class Assume(Repair):
             elif status is not None:
                 _disarm(graph, node, status)
         graph.recompile()
+
+
+def _is_loop_test(frame: Frame | None) -> bool:
+    definition = frame and definition_of(frame.code, frame.namespace)
+    return bool(frame and definition and isinstance(statement_at(definition, frame.line, frame.span), ast.While))
 
 
 def _disarm(graph: GraphModule, node: Node, status: Node) -> None:

@@ -1,5 +1,6 @@
 """What every repair is given, and what it leaves behind."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -32,6 +33,13 @@ class Obstacle:
     frames: tuple[Frame, ...]
     detail: str = ""
     """Dynamo's whole text."""
+    subclasses: tuple[str, ...] = ()
+    """The tensor subclasses that the trace had met."""
+
+    @property
+    def is_deliberate(self) -> bool:
+        """The code asked not to be compiled."""
+        return bool(re.search(r"(compiler|_dynamo)\.(disable|graph_break)", self.detail.partition("Hint:")[0]))
 
     @property
     def frame(self) -> Frame | None:
@@ -65,6 +73,7 @@ class Attempt:
     """What each proposed entry answers."""
     acts: dict[Entry, Finding] = field(default_factory=dict)
     declined: tuple[Entry, str] | None = None
+    met_effect: bool = False
     unfinished: Entry | None = None
     """The entry whose stand-in was being traced when the trace stopped."""
     stale: list[Entry] = field(default_factory=list)
@@ -84,6 +93,9 @@ class Attempt:
     """The random streams that hoisted code draws from."""
     sealed_streams: set[str] = field(default_factory=set)
     communicates: bool = False
+    subclasses: dict[str, Frame | None] = field(default_factory=dict)
+    """Each tensor subclass that was met, and where it was first."""
+    asked_if_compiling: bool = False
 
     def may(self, repair: str, site: Site | None = None) -> bool:
         return self.memory.refused.isdisjoint({(repair, None), (repair, site)})
@@ -106,7 +118,7 @@ def finding_at(
 
 
 def where(cursor: Cursor) -> tuple[Frame | None, Site | None]:
-    frame = users_frame(cursor.frames())
+    frame = users_frame(cursor.frames(with_variables=False))
     return frame, frame and site_of(frame.code, frame.namespace, frame.line)
 
 

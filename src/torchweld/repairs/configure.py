@@ -9,8 +9,8 @@ from typing import Any
 from torch.fx import GraphModule
 
 from torchweld.causes import Cause
-from torchweld.host.cursor import Cursor, Declined
-from torchweld.host.places import frame_of, users_frame
+from torchweld.host.cursor import Cursor, Declined, Value
+from torchweld.host.places import frame_of, is_infrastructure, users_frame
 from torchweld.host.tracer import supported
 from torchweld.plan.entry import Entry
 from torchweld.repairs.base import Attempt, Obstacle, Repair
@@ -29,7 +29,8 @@ class Switch:
 
 
 _STATE_UNDER_CHECKPOINT = "state-under-checkpoint"
-STATIC_SIZES = "static-sizes"
+EAGER_BRANCHES = Entry.of("configure", Cause.WRONG_RESULT, switch="eager-branches")
+"""Libraries ask whether they are being compiled, and some then do something else than in eager."""
 
 # A plan names a switch, never a setting, so that it cannot reach the rest of torch's configuration.
 SWITCHES = {
@@ -49,7 +50,7 @@ SWITCHES = {
         Cause.DYNAMIC_SHAPE_FAILURE,
         "compiles for each value of a Python float",
     ),
-    STATIC_SIZES: Switch(
+    "static-sizes": Switch(
         {"automatic_dynamic_shapes": False, "assume_static_by_default": True, "specialize_float": True},
         r"Sym(Int|Node|Bool|Float)|symbolic|\bs\d+\b",
         Cause.DYNAMIC_SHAPE_FAILURE,
@@ -76,6 +77,21 @@ class Configure(Repair):
         for name, switch in SWITCHES.items():
             if re.search(switch.sign, obstacle.detail) and supported(switch.settings):
                 yield Entry.of(cls.name, switch.cause, switch=name)
+
+    def call(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
+        if args or cursor.name_of(callee) not in ("is_compiling", "is_dynamo_compiling"):
+            return None
+        frames = cursor.frames(with_variables=False)
+        if not str(getattr(cursor.peek(callee), "__module__", "")).startswith("torch.") or not frames:
+            return None
+        if is_infrastructure(frames[-1].file):
+            return None
+        self.attempt.asked_if_compiling = True
+        if EAGER_BRANCHES not in self.entries:
+            return None
+        message = "the code does something else when it is compiled, and the results then differ from eager's"
+        self.attempt.record(EAGER_BRANCHES, frames[-1], message, "tells it that it is not being compiled")
+        return cursor.wrap(False)
 
     def writes_from_subgraph(self, cursor: Cursor) -> None:
         """Eager repeats the write when it recomputes, so only a write that can be repeated may be skipped there."""

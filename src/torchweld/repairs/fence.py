@@ -21,6 +21,8 @@ class Fence(Repair):
     def call(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
         if "torch.distributed" in sys.modules and _communicates(function := cursor.peek(callee)):
             raise Communication(f"{function.__name__} communicates with other ranks")
+        if args and cursor.peek(callee) is next and cursor.is_outside_iterator(args[0]):
+            raise Declined("an iterator from outside the call advances, which no trial could take back")
         return None
 
 

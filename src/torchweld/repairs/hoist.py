@@ -25,7 +25,7 @@ class Hoist(Repair):
 
     @classmethod
     def propose(cls, obstacle: Obstacle) -> Iterator[Entry]:
-        if obstacle.cause not in _NOT_FOR:
+        if obstacle.cause not in _NOT_FOR and not obstacle.is_deliberate:
             for definition, frame, candidate in pieces_round(obstacle, depth=3):
                 if not mentions_tensors(frame, candidate):
                     yield entry_for(cls.name, obstacle, definition, candidate)
@@ -46,8 +46,6 @@ class Hoist(Repair):
             raise Declined("its result is part of the computation of gradients")
         if any(cursor.writes_to(tensor) for tensor, _ in rehearsal.reached.tensors):
             raise Declined("it can read a tensor that the graph has changed")
-        if rehearsal.reached.written_tensors():
-            raise Declined("it writes to a tensor")
         self.attempt.streams.update(rehearsal.streams)
         self.attempt.hoisted.append(lambda scope: piece(*[recipe(scope) for recipe in recipes]))
         frame, message = self.explain(cursor, entry, "Dynamo cannot trace this code")

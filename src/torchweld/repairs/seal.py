@@ -35,7 +35,7 @@ class Seal(Repair):
 
     @classmethod
     def propose(cls, obstacle: Obstacle) -> Iterator[Entry]:
-        if obstacle.cause not in _NOT_FOR:
+        if obstacle.cause not in _NOT_FOR and not obstacle.is_deliberate:
             for definition, _, candidate in pieces_round(obstacle, depth=2):
                 if not _only_converts(candidate):
                     yield entry_for(cls.name, obstacle, definition, candidate)
@@ -62,7 +62,7 @@ class Seal(Repair):
             entry, piece, arguments.builders, arguments.features, signature, seen.structure, seen.leaves, samples, autocast
         )
         self.attempt.memory.keep_alive.append(body)
-        self.attempt.sealed_operators += max(seen.operators, 1)
+        self.attempt.sealed_operators += max(seen.rehearsal.operators, 1)
         self.attempt.has_seals = True
         self.attempt.sealed_streams.update(seen.rehearsal.streams)
         frame, message = self.explain(cursor, entry, "Dynamo cannot see into this code")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
-from torchweld.host.cursor import Cursor, Declined, Value
+from torchweld.host.cursor import Cursor, Declined, HasEffect, Value
 from torchweld.host.hooks import Listener
 from torchweld.host.places import Frame, is_infrastructure, knows_torch
 from torchweld.plan.entry import Entry
@@ -66,7 +66,7 @@ class Twins(Listener):
             self._attempt.unfinished = None
             return result
         except Declined as reason:
-            self._attempt.declined = entry, str(reason)
+            self._attempt.declined, self._attempt.met_effect = (entry, str(reason)), isinstance(reason, HasEffect)
             raise
 
 
@@ -82,7 +82,6 @@ def pieces_round(obstacle: Obstacle, depth: int) -> Iterator[tuple[Definition, F
             continue
         if definition := definition_of(frame.code, frame.namespace):
             found = list(candidates(definition, at.line, at.span))
-            # A piece inside a comprehension would unroll it, and tie the graph to its length.
             for candidate in sorted(found, key=lambda candidate: candidate.repeated):
                 yield definition, frame, candidate
         if (depth := depth - 1) == 0:

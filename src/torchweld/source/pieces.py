@@ -11,7 +11,7 @@ from torchweld.source import names
 from torchweld.source.building import expression, is_made_up, just_after, keep_variables, listed, spell_out_super, template
 from torchweld.source.definition import Definition, Function, Span, span_of
 
-CALL, EXPRESSION, STATEMENTS = "call", "expression", "statements"
+CALL, EXPRESSION, STATEMENTS, LOOP, BRANCH = "call", "expression", "statements", "loop", "branch"
 _LONGEST_RUN = 12
 
 
@@ -22,7 +22,10 @@ class CannotCut(Exception):
 @dataclass(frozen=True)
 class Cut:
     form: str
-    """``call`` leaves the arguments behind; ``expression`` and ``statements`` take everything."""
+    """``call`` leaves the arguments behind; ``expression`` and ``statements`` take everything.
+
+    A ``loop`` or ``branch`` piece returns its test and its bodies as functions, then the variables that they carry.
+    """
     span: Span
 
 
@@ -31,7 +34,7 @@ class Candidate:
     cut: Cut
     nodes: Sequence[ast.AST]
     repeated: bool
-    """Inside a comprehension, so it runs once for each item."""
+    """A comprehension or a part of one, which would tie the graph to its length."""
 
 
 def candidates(definition: Definition, line: int, span: Span | None) -> Iterator[Candidate]:
@@ -41,9 +44,10 @@ def candidates(definition: Definition, line: int, span: Span | None) -> Iterator
     path = _path_to(definition.node, line, span)
     for depth in range(len(path) - 1, 0, -1):
         node = path[depth]
-        repeated = any(isinstance(outer, names.COMPREHENSIONS) for outer in path[:depth])
+        repeated = any(isinstance(outer, names.COMPREHENSIONS) for outer in path[: depth + 1])
         is_whole_value = isinstance(path[depth - 1], (ast.stmt, ast.Lambda)) and isinstance(node, ast.expr)
-        if isinstance(node, ast.Call) and (node.args or node.keywords):
+        in_arguments = span is not None and depth + 1 < len(path) and path[depth + 1] is not getattr(node, "func", None)
+        if isinstance(node, ast.Call) and (node.args or node.keywords) and not in_arguments:
             yield Candidate(Cut(CALL, span_of(node)), [node], repeated)
         if isinstance(node, (ast.Call, ast.ListComp)) or (is_whole_value and _is_read(node)):
             yield Candidate(Cut(EXPRESSION, span_of(node)), [node], repeated)
@@ -68,8 +72,8 @@ class Twin:
 
     def cut(self, cut: Cut, marker: str) -> CodeType:
         """Put a call of ``marker`` in the piece's place, and return the piece as a function of its inputs."""
-        if cut.form == STATEMENTS:
-            return self._cut_statements(cut.span, marker)
+        if cut.form in (STATEMENTS, LOOP, BRANCH):
+            return self._cut_statements(cut, marker)
         for parent in ast.walk(self.node):
             for child in ast.iter_child_nodes(parent):
                 if isinstance(child, ast.expr) and span_of(child) == cut.span:
@@ -116,8 +120,8 @@ class Twin:
         _replace(parent, node, marker_call(marker, inputs.values, node))
         return self._function(inputs.names, body, node)
 
-    def _cut_statements(self, span: Span, marker: str) -> CodeType:
-        block, start, end = self.block_with(span)
+    def _cut_statements(self, cut: Cut, marker: str) -> CodeType:
+        block, start, end = self.block_with(cut.span)
         run = block[start:end]
         returns = isinstance(run[-1], ast.Return)
         written = names.stored(run)
@@ -126,17 +130,35 @@ class Twin:
         if written - self._variables or not all(map(names.can_move, run[:-1] if returns else run)):
             raise CannotCut("the statements cannot move")
         outputs = [] if returns else sorted(written & names.read_after(self.node, run))
+        if cut.form == LOOP:
+            outputs = sorted({*outputs, *(written & names.read_first(run))})
         inputs = _Inputs(self._variables - written, run[0])
         body = [inputs.visit(copy.deepcopy(statement)) for statement in run]
         carried = sorted(written & (names.read_first(run) | (set(outputs) - names.surely_stored(run))))
         call = marker_call(marker, [*inputs.values, *(expression(name, run[0]) for name in carried)], run[0])
         block[start:end] = template("return CALL" if returns else f"{listed(outputs)} = CALL", run[0], CALL=call)
-        block[start].end_lineno, block[start].end_col_offset = span[2:]
-        return self._function(inputs.names + carried, body + template(f"return {listed(outputs)}", run[-1]), run[0])
+        block[start].end_lineno, block[start].end_col_offset = cut.span[2:]
+        ending = f"return {listed(outputs)}"
+        body = body + template(ending, run[-1]) if cut.form == STATEMENTS else _as_functions(body[0], carried, ending)
+        return self._function(inputs.names + carried, body, run[0])
 
     def _function(self, parameters: list[str], body: list[ast.stmt], at: ast.AST) -> CodeType:
         node = template(f"def piece({', '.join(parameters)}): BODY", at, BODY=body)[0]
         return self.definition.build(node, free=()).replace(co_name=self.definition.code.co_name)
+
+
+def _as_functions(statement: Any, carried: list[str], ending: str) -> list[ast.stmt]:
+    is_loop = isinstance(statement, ast.While)
+    if not isinstance(statement, (ast.While, ast.If)) or (is_loop and statement.orelse) or names.stored([statement.test]):
+        raise CannotCut("it is not a plain loop or branch")
+    blocks = {"body_": statement.body} if is_loop else {"then_": statement.body, "otherwise_": statement.orelse}
+    if not all(names.can_move(inner) for block in blocks.values() for inner in block):
+        raise CannotCut("it is left by break or continue")
+    given = ", ".join(carried)
+    functions = template(f"def test_({given}): return TEST", statement.test, TEST=statement.test)
+    for name, block in blocks.items():
+        functions += template(f"def {name}({given}):\n BLOCK\n {ending}", statement, BLOCK=block)
+    return functions + template(f"return test_, {', '.join(blocks)}, {listed(carried)}", statement)
 
 
 def marker_call(marker: str, arguments: list[Any], at: ast.AST) -> Any:

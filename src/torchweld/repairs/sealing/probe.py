@@ -8,7 +8,6 @@ import torch
 
 from torchweld.host.cursor import Declined
 from torchweld.host.tensors import TreeSpec, copy_with_layout, storage_key
-from torchweld.observe.journal import WriteJournal
 from torchweld.observe.rehearsal import Rehearsal, rehearse
 from torchweld.repairs.sealing.body import Builder, Leaf, shares_memory, take_apart
 
@@ -20,7 +19,6 @@ class Probe:
     leaves: list[Leaf]
     outputs: list[torch.Tensor]
     written: list[bool]
-    operators: int
 
 
 def probe(
@@ -32,7 +30,7 @@ def probe(
 ) -> Probe:
     def run() -> Probe:
         copies = [copy_with_layout(t).requires_grad_(wants) for t, wants in zip(tensors, wants_gradient, strict=True)]
-        with torch.set_grad_enabled(any(wants_gradient)), WriteJournal() as journal:
+        with torch.set_grad_enabled(any(wants_gradient)):
             rehearsal = rehearse(piece, [build(copies, numbers) for build in builders], foreign=True)
         structure, leaves, outputs = take_apart(rehearsal.result, copies)
         if shares_memory(outputs, copies):
@@ -41,7 +39,7 @@ def probe(
         if any(storage_key(tensor) not in given for tensor, _ in rehearsal.reached.tensors):
             raise Declined("it can reach a tensor that is not among its arguments")
         written = [not _identical(copy, tensor) for copy, tensor in zip(copies, tensors, strict=True)]
-        return Probe(rehearsal, structure, leaves, outputs, written, journal.operators)
+        return Probe(rehearsal, structure, leaves, outputs, written)
 
     first, second = run(), run()
     if {t.data_ptr() for t in first.outputs if t.numel()} & {t.data_ptr() for t in second.outputs}:

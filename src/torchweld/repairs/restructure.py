@@ -1,0 +1,139 @@
+"""restructure: a loop or a branch that a tensor steers becomes an operator that holds all its paths."""
+
+import ast
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from torchweld.causes import Cause
+from torchweld.host.control_flow import branch, loop
+from torchweld.host.cursor import Cursor, Declined, Value
+from torchweld.plan.entry import Entry
+from torchweld.repairs.base import Attempt, Obstacle, Repair, where
+from torchweld.repairs.size_arithmetic import from_sizes
+from torchweld.source.definition import definition_of, span_of
+from torchweld.source.pieces import BRANCH, LOOP, statement_at
+
+_ACTIONS = {LOOP: "compiles the loop as one torch.while_loop", BRANCH: "compiles both ways, under torch.cond"}
+_TAKE_A_TENSOR_FIRST = {"pad", "reshape", "narrow", "as_strided", "tile", "unflatten", "roll"}
+_TAKE_SIZES = {
+    *_TAKE_A_TENSOR_FIRST,
+    *("view", "expand", "repeat", "unfold", "new_zeros", "new_ones", "new_empty"),
+    *("zeros", "ones", "empty", "rand", "randn", "randint", "randperm"),
+}
+_UNCHECKED = "the paths that the checked calls did not take"
+
+
+class Restructure(Repair):
+    name = "restructure"
+
+    def __init__(self, attempt: Attempt) -> None:
+        super().__init__(attempt)
+        self._copied: list[tuple[Entry, Value, int]] = []
+
+    @classmethod
+    def propose(cls, obstacle: Obstacle) -> Iterator[Entry]:
+        frame = obstacle.frame
+        definition = frame and definition_of(frame.code, frame.namespace)
+        if obstacle.cause is not Cause.DATA_DEPENDENT_BRANCH or not frame or not definition:
+            return
+        statement = statement_at(definition, frame.line, frame.span)
+        if isinstance(statement, (ast.While, ast.If)):
+            form = LOOP if isinstance(statement, ast.While) else BRANCH
+            span = definition.relative(span_of(statement))
+            yield Entry.of(cls.name, obstacle.cause, definition.site(statement.lineno), form=form, span=span)
+
+    def replace_piece(self, cursor: Cursor, entry: Entry, piece: Callable[..., Any], inputs: list[Value]) -> Value:
+        *functions, carried = cursor.items(cursor.call(piece, *inputs))
+        tensors = [value for value in cursor.items(carried) if cursor.kind(value) == "tensor"]
+        if any(map(cursor.is_input_memory, tensors)):
+            raise Declined("on the path that leaves it alone, the result would no longer be the argument itself")
+        parameters = cursor.inputs_with_gradients()
+        result = cursor.call(loop if entry.get("form") == LOOP else branch, *functions, carried)
+        if torch.is_grad_enabled() and cursor.inputs_with_gradients() != parameters:
+            raise Declined("a parameter on a path that is not taken would get a gradient of zeros, not None")
+        tensors += [value for value in cursor.items(result) if cursor.kind(value) == "tensor"]
+        self._copied += [(entry, tensor, cursor.writes_so_far(tensor)) for tensor in tensors]
+        frame, _ = self.explain(cursor, entry, "")
+        message = "a tensor's value decides which way Python goes"
+        self.attempt.record(entry, frame, message, _ACTIONS[str(entry.get("form"))], _UNCHECKED)
+        return result
+
+    def subscript(self, cursor: Cursor, container: Value, index: Value) -> Value | None:
+        """A table that is indexed by a scalar tensor would be compiled once for each index."""
+        if not (cursor.is_tensor(container) and cursor.is_tensor(index)) or cursor.kind(container) != "tensor":
+            return None
+        table, position = cursor.example(container), cursor.example(index)
+        if not table.dim() or not _is_integer(cursor, index) or not self.attempt.may(self.name):
+            return None
+        frame, site = where(cursor)
+        entry = Entry.of(self.name, Cause.SCALAR_EXTRACTION, site, gather=True)
+        can_gather = self.attempt.may(self.name, site) and (position.is_cpu or position.device == table.device)
+        if table.dim() > 1 or not can_gather:
+            return cursor.call(torch.select, container, 0, self._number(cursor, index))
+        gathered = cursor.call(operator.getitem, container, cursor.method(cursor.as_tensor(index), "reshape", 1))
+        item = cursor.method(gathered, "reshape", ())
+        self._copied += [(entry, tensor, cursor.writes_so_far(tensor)) for tensor in (container, item)]
+        self.attempt.record(entry, frame, "a scalar tensor is read into Python to index a table", "gathers the item")
+        return item
+
+    def call(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
+        """Give plain numbers to operators that take sizes, which cannot always read them from tensors."""
+        name = cursor.name_of(callee)
+        if name not in _TAKE_SIZES or not cursor.is_torch_operator(callee) or not self.attempt.may(self.name):
+            return None
+        # ``generator=None`` says nothing, but picks an overload that takes no symbolic size.
+        keywords = {k: v for k, v in kwargs.items() if k != "generator" or cursor.kind(v) != "constant"}
+        # A function's first argument is its tensor, and a method's is a size.
+        first = int(name in _TAKE_A_TENSOR_FIRST and not cursor.is_method(callee))
+        given = [*args[:first], *(self._sizes(cursor, value) for value in args[first:])]
+        keywords = {name: self._sizes(cursor, value) for name, value in keywords.items()}
+        before = [*args, *kwargs.values()]
+        if len(keywords) == len(kwargs) and all(map(operator.is_, [*given, *keywords.values()], before)):
+            return None
+        return cursor.call(callee, *given, **keywords)
+
+    def _sizes(self, cursor: Cursor, value: Value) -> Value:
+        if cursor.is_sequence_of_the_call(value):
+            items = cursor.items(value)
+            sizes = [self._sizes(cursor, item) for item in items]
+            return value if all(map(operator.is_, sizes, items)) else cursor.wrap(tuple(sizes))
+        return self._number(cursor, value) if _is_integer(cursor, value) else value
+
+    def _number(self, cursor: Cursor, tensor: Value) -> Value:
+        """A scalar tensor as a number. One that was computed from sizes alone needs no look at the data."""
+        known = from_sizes(cursor, cursor.node(tensor))
+        if known is None:
+            return cursor.method(cursor.as_tensor(tensor), "item")
+        frame, site = where(cursor)
+        entry = Entry.of(self.name, Cause.SCALAR_EXTRACTION, site, arithmetic=True)
+        self.attempt.record(entry, frame, "a size is held in a tensor", "does its arithmetic on sizes instead")
+        return known
+
+    def compared(self, cursor: Cursor, operand: Value) -> Value | None:
+        """Comparing two lists reads each scalar tensor in them into Python."""
+        if not cursor.is_sequence_of_the_call(operand):
+            return None
+        items = cursor.items(operand)
+        scalars = [cursor.is_tensor(item) and not cursor.example(item).dim() for item in items]
+        if not any(scalars) or not self.attempt.may(self.name):
+            return None
+        numbers = [self._number(cursor, item) if scalar else item for item, scalar in zip(items, scalars, strict=True)]
+        return cursor.call(operand.python_type(), tuple(numbers))
+
+    def finish(self, cursor: Cursor) -> None:
+        """These operators copy what a path leaves alone, so a later write would miss the original."""
+        for entry, tensor, writes in self._copied:
+            if cursor.writes_so_far(tensor) != writes:
+                self.attempt.memory.refused.add((self.name, entry.site))
+                self.attempt.declined = entry, "a tensor that passes through it is later changed in place"
+                raise Declined(self.attempt.declined[1])
+
+
+def _is_integer(cursor: Cursor, value: Value) -> bool:
+    if not cursor.is_tensor(value):
+        return False
+    example = cursor.example(value)
+    return not example.dim() and example.dtype in (torch.int64, torch.int32)

@@ -1,0 +1,112 @@
+"""What the engine's tests share: building a program twice, and holding one copy to the other."""
+
+import copy
+import ctypes
+import random
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves
+
+import torchweld
+from torchweld.engine.api import summarize, weld
+from torchweld.engine.program import Settings
+from torchweld.host.backends import Backend
+
+LIBC = ctypes.CDLL(None)
+
+
+def copy_bytes(target, source):
+    size = source.numel() * source.element_size()
+    LIBC.memcpy(ctypes.c_void_p(target.data_ptr()), ctypes.c_void_p(source.data_ptr()), ctypes.c_size_t(size))
+
+
+def native_copy(x):
+    x = x.contiguous()
+    out = torch.empty_like(x)
+    copy_bytes(out, x)
+    return out
+
+
+class Counting:
+    """A backend that counts what it compiles, and how often that runs."""
+
+    def __init__(self, inner="eager"):
+        self.inner, self.compiled, self.runs = inner, 0, 0
+
+    def __call__(self, graph, inputs):
+        self.compiled += 1
+        compiled = torch._dynamo.lookup_backend(self.inner)(graph, inputs)
+
+        def run(*args):
+            self.runs += 1
+            return compiled(*args)
+
+        return run
+
+
+def seed(number):
+    torch.manual_seed(number)
+    np.random.seed(number)
+    random.seed(number)
+
+
+def streams():
+    return torch.rand(1).item(), np.random.rand(), random.random()
+
+
+def compile_without(program, *repairs, **settings):
+    return weld(program, Settings(Backend("eager"), without=frozenset(repairs), **settings))
+
+
+def observe(function, owner, args, number, train):
+    args = copy.deepcopy(args)
+    seed(number)
+    with torch.set_grad_enabled(train):
+        result = function(*args)
+    seen = [result, args, streams()]
+    if train:
+        sum(t.sum() for t in tree_leaves(result) if isinstance(t, torch.Tensor) and t.requires_grad).backward()
+        seen.append([t.grad for t in tree_leaves(args) if isinstance(t, torch.Tensor)])
+    if isinstance(owner, torch.nn.Module):
+        seen += [list(owner.buffers()), [parameter.grad for parameter in owner.parameters()]]
+    return seen
+
+
+def assert_same(got, want):
+    got, want = tree_leaves(got), tree_leaves(want)
+    assert [type(leaf) for leaf in got] == [type(leaf) for leaf in want]
+    for ours, theirs in zip(got, want, strict=True):
+        if isinstance(theirs, (torch.Tensor, np.ndarray, float)):
+            torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5, equal_nan=True)
+        else:
+            assert ours == theirs
+
+
+def agree(make, calls, *, train=False, compiler=None, **options):
+    """Run ``calls`` on an eager and a compiled copy of ``make()``, and return the compiled one."""
+    seed(0)
+    reference = make()
+    seed(0)
+    candidate = make()
+    compiled = compiler(candidate) if compiler else torchweld.compile(candidate, **{"backend": "eager", **options})
+    for number, args in enumerate(calls):
+        got = observe(compiled, candidate, args, number, train)
+        assert_same(got, observe(reference, reference, args, number, train))
+    return compiled
+
+
+def tensors(*shapes, rounds=2, **options):
+    generator = torch.Generator().manual_seed(1)
+    return [(torch.randn(shape, generator=generator, **options),) for _ in range(rounds) for shape in shapes]
+
+
+def repairs_of(compiled):
+    return {finding.repair for finding in summarize(compiled).findings}
+
+
+def assert_one_graph(compiled):
+    summary = summarize(compiled)
+    assert summary.graphs_per_call == 1, str(torchweld.report(compiled))
+    assert "fence" not in repairs_of(compiled), str(torchweld.report(compiled))
+    assert summary.eager_calls < summary.calls

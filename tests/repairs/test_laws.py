@@ -1,0 +1,241 @@
+"""Every repair is held to the same laws, on a program that it answers and on one that it must decline."""
+
+import inspect
+import io
+import itertools
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import harness
+import pytest
+import torch
+from harness import agree, assert_one_graph, compile_without, native_copy, repairs_of, tensors
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import torchweld
+from torchweld.engine.api import summarize
+from torchweld.repairs import REPAIRS
+
+
+def body(x):
+    return (x * 2).sin() + x.cos()
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.GRU(4, 4)
+
+    def forward(self, x):
+        return body(self.cell(x)[0])
+
+
+class CountsUnderCheckpoint(nn.Module):
+    """Eager counts twice a step, as the recomputation counts too."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.count = nn.Linear(4, 4), 0
+
+    def block(self, x):
+        self.count += 1
+        return body(self.linear(x))
+
+    def forward(self, x):
+        return checkpoint(self.block, x, use_reentrant=False), self.count
+
+
+def prints():
+    def program(x):
+        y = body(x)
+        print("half way", y.shape)
+        return body(y)
+
+    return program
+
+
+def uses_what_write_returns():
+    stream = io.StringIO()
+    return lambda x: body(x) * stream.write("four")
+
+
+def inspects():
+    return lambda x: body(x) * len(inspect.getsourcelines(body)[0])
+
+
+def reads_a_clock():
+    def program(x):
+        start = time.monotonic()
+        y = body(x)
+        return body(y), time.monotonic() >= start
+
+    return program
+
+
+class Tagged(nn.Parameter):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+
+class Doubling(nn.Parameter):
+    """Its behaviour is not a plain tensor's, and cannot be traced."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **(kwargs or {}))
+        return doubled(result) if func is torch.matmul else result
+
+
+@torch.compiler.disable
+def doubled(x):
+    return x * 2
+
+
+def with_weight(kind):
+    weight = torch.Tensor._make_subclass(kind, torch.randn(4, 4), False)
+    return lambda x: body(torch.matmul(body(x), weight))
+
+
+def halves_until_small():
+    def program(x):
+        x = x * 30
+        while x.abs().max() > 1:
+            x = x / 2
+        return body(x)
+
+    return program
+
+
+def writes_after_the_loop():
+    def program(x):
+        y = kept = x * 0.01
+        while y.abs().max() > 1:
+            y = y / 2
+        y.add_(1)
+        return body(kept)
+
+    return program
+
+
+def branches():
+    return lambda x: body(x) if x.abs().sum() > 0 else -x
+
+
+class BranchesInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 2 if gradient.sum() > 3 else gradient
+
+
+class Steps(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.step = 2
+
+    def forward(self, x):
+        self.step += 1
+        return body(x) + self.step
+
+
+
+def advances_an_iterator():
+    numbers = (n * n for n in itertools.count())
+
+    def program(x):
+        y = body(x)
+        y = y + next(numbers) % 2
+        return body(y)
+
+    return program
+
+
+@dataclass
+class Law:
+    answers: Callable
+    declines: Callable
+    train_declines: bool = False
+    decline_options: dict = field(default_factory=dict)
+    also_off: tuple = ()
+    """Other repairs that would answer the same program."""
+
+
+LAWS = {
+    "configure": Law(Recurrent, CountsUnderCheckpoint, train_declines=True),
+    "defer": Law(prints, uses_what_write_returns),
+    "hoist": Law(inspects, reads_a_clock, also_off=("seal",)),
+    "unwrap": Law(lambda: with_weight(Tagged), lambda: with_weight(Doubling)),
+    "restructure": Law(halves_until_small, writes_after_the_loop, also_off=("assume", "seal")),
+    "assume": Law(branches, lambda: BranchesInBackward.apply, train_declines=True, also_off=("seal",)),
+    "generalize": Law(Steps, Steps, decline_options={"dynamic": False}),
+    "seal": Law(lambda: lambda x: body(native_copy(body(x))), lambda: lambda x: body(x) + native_with_noise(x)),
+    "fence": Law(advances_an_iterator, lambda: body),
+}
+
+
+def native_with_noise(x):
+    CALLS.append(1)
+    return native_copy(x) * (len(CALLS) > 0)
+
+
+CALLS = []
+CALLS_OF = tensors((3, 4), rounds=6)
+each_repair = pytest.mark.parametrize("name", LAWS)
+
+
+def test_every_repair_has_its_laws():
+    assert {repair.name for repair in REPAIRS} == set(LAWS)
+
+
+@each_repair
+def test_removes_its_cause_and_equals_eager(name):
+    compiled = agree(LAWS[name].answers, CALLS_OF)
+    summary = summarize(compiled)
+    finding = next(finding for finding in summary.findings if finding.repair == name)
+    assert finding.file.startswith(os.path.dirname(harness.__file__)) and finding.line and finding.message and finding.action
+    if name == "fence":
+        assert summary.graphs_per_call == 2
+    else:
+        assert_one_graph(compiled)
+        assert summary.variants <= 2 and finding.evidence
+
+
+@each_repair
+def test_changes_nothing_the_second_time(name, tmp_path):
+    plan = tmp_path / "plan.toml"
+    searched = summarize(agree(LAWS[name].answers, CALLS_OF, plan=plan))
+    written = plan.read_bytes()
+    replayed = summarize(agree(LAWS[name].answers, CALLS_OF, plan=plan))
+    assert plan.read_bytes() == written and name.encode() in written
+    assert replayed.graphs_per_call == searched.graphs_per_call
+    # Each trace ends in a variant or in a region too small to compile: nothing is searched for.
+    assert replayed.traces == replayed.variants + sum(region.state == "eager" for region in replayed.regions)
+
+
+@pytest.mark.parametrize("name", [name for name in LAWS if name not in ("fence", "unwrap")])
+def test_can_be_undone(name):
+    """Once a program has been repaired, a fresh compile without the repair meets the cause again."""
+    agree(LAWS[name].answers, CALLS_OF[:3])
+    off = (name, *LAWS[name].also_off)
+    compiled = agree(LAWS[name].answers, CALLS_OF, compiler=lambda program: compile_without(program, *off))
+    assert name not in repairs_of(compiled)
+    assert "fence" in repairs_of(compiled) or summarize(compiled).variants > 3
+
+
+@each_repair
+def test_declines_where_it_must(name):
+    law = LAWS[name]
+    calls = tensors((3, 4), (1, 2, 4), rounds=3, requires_grad=True) if law.train_declines else CALLS_OF
+    compiled = agree(law.declines, calls, train=law.train_declines, **law.decline_options)
+    findings = [finding for finding in summarize(compiled).findings if finding.repair == name]
+    # A sealed copy inside the fenced function is no fault.
+    assert all(finding.function == "copy_bytes" for finding in findings), str(torchweld.report(compiled))
