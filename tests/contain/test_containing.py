@@ -318,6 +318,28 @@ def test_a_backend_that_compiles_nothing_gives_the_plain_graph():
     assert backend.compiles <= compile_budget(24)
 
 
+def test_settings_that_a_check_cannot_vouch_for_are_chosen_beforehand():
+    from torch._inductor import config
+
+    def settings(function, *args, **options):
+        seen = []
+
+        def note(graph, inputs):
+            seen.append((config.fx_graph_cache, config.emulate_precision_casts))
+            return graph.forward
+
+        Contained(function, note, **options)(*args)
+        return seen[-1]
+
+    x, y = torch.randn(6), torch.randn(6)
+    with config.patch(fx_graph_cache=True):
+        assert settings(lambda a, b: a.add_(1) * b, x, y) == (True, False)
+        assert settings(lambda a, b: a.add_(1) * b, x[:4], x[2:]) == (False, False)
+        assert settings(lambda a: a.sin(), x, distrust=True) == (False, False)
+        assert settings(lambda a: a.sin().half().float().cos(), x) == (True, True)
+        assert settings(lambda a: a.sin().cos().float(), x.half()) == (True, False)
+
+
 def test_dynamos_restart_passes_through():
     def restarts_once(graph, inputs):
         if not hasattr(restarts_once, "did"):

@@ -15,6 +15,7 @@ from torchweld.contain.containment import Built, Containment
 from torchweld.contain.entries import REPAIR, entry_for, remembered
 from torchweld.contain.environment import Route
 from torchweld.contain.faults import Fault, announce, anybody_listens
+from torchweld.contain.precautions import settings_for
 from torchweld.contain.search import Diagnosis, Search, one_switch
 from torchweld.contain.steps import put_in_order
 from torchweld.contain.subject import Subject
@@ -22,7 +23,7 @@ from torchweld.contain.trials import Symptom, Trial, run_trial
 from torchweld.host.backends import Backend
 from torchweld.host.graphs import copy_graph, example_value, hint, plain_forward
 from torchweld.host.isolation import active_autocast
-from torchweld.host.stages import ALWAYS, WITHOUT_GRAPH_CACHES, switches
+from torchweld.host.stages import EAGERS_ROUNDING, switches
 from torchweld.plan.entry import Entry
 from torchweld.verify.graph_check import Verdict, describe
 
@@ -76,9 +77,7 @@ class _Compilation:
         distrust: bool,
     ) -> None:
         self._whole, self._backend, self._progress = subject, backend, progress
-        # Torch's caches drop the guards on a Python float, so a cached graph would keep the float's first value.
-        uncached = distrust or any(isinstance(example_value(n), torch.SymFloat) for n in subject.module.graph.nodes)
-        self._base_settings = {**ALWAYS, **(WITHOUT_GRAPH_CACHES if uncached else {})}
+        self._base_settings = settings_for(subject.module, subject.given, backend, distrust)
         entries = dict.fromkeys(entry for entry in known if entry.repair == REPAIR)
         self._known = [found for entry in entries if (found := remembered(self._subject, backend.name, entry))]
         self._diagnoses: list[Diagnosis] = []
@@ -237,6 +236,7 @@ class _Compilation:
             symbolic=diagnosis.only_symbolic,
             grad_enabled=torch.is_grad_enabled(),
             autocast=active_autocast(),
+            eagers_rounding=EAGERS_ROUNDING.items() <= self._base_settings.items(),
         )
 
 

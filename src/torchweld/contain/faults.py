@@ -28,6 +28,7 @@ class Fault:
     """It shows only with symbolic sizes."""
     grad_enabled: bool
     autocast: tuple[tuple[str, torch.dtype], ...]
+    eagers_rounding: bool
 
 
 _listeners: list[Callable[[Fault], None]] = []

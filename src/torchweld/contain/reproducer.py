@@ -134,6 +134,8 @@ def _compile_options(fault: Fault) -> Iterator[str]:
         yield f"mode={backend.mode!r}"
     else:
         plain = {name: value for name, value in backend.options.items() if isinstance(value, (int, float, str))}
+        if fault.eagers_rounding:
+            plain["emulate_precision_casts"] = True
         yield f"options={ {'fallback_random': True, **plain}!r}"
 
 

@@ -34,7 +34,8 @@ def found(subject: Subject, backend_name: str, diagnosis: Diagnosis, built: Buil
         evidence.append(
             f"{nodes} of the graph's {total} nodes show it on their own, found in {diagnosis.compiles} compiles"
         )
-    blamed = [step for step in guilty if step.name in diagnosis.cure.plain] or guilty
+    plain = [step for step in subject.steps if step.name in diagnosis.cure.plain]
+    blamed = [step for step in guilty if step in plain] or guilty or (plain if len(plain) <= _NAMES_SHOWN else [])
     places = dict.fromkeys(step.location for step in guilty if step.location and step.location != blamed[0].location)
     evidence += [f"together with {at.file}:{at.line}: {at.source}" for at in list(places)[:_NAMES_SHOWN]]
     if diagnosis.only_symbolic:

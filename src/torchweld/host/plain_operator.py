@@ -87,7 +87,7 @@ class _Definition:
             return self.forward_operator(*arguments)
 
     def _forward(self, *arguments: Any) -> Any:
-        values = [value.detach() for value in self._run([_detached(value) for value in arguments])]
+        values = [_detached(value) for value in self._run([_detached(value) for value in arguments])]
         return _returned(_fresh(values, [result.order for result in self._signature.results], arguments))
 
     def _fake(self, *arguments: Any) -> Any:
@@ -119,8 +119,9 @@ class _Definition:
     def _gradients(self, *given: Any) -> Any:
         count = len(self._signature.argument_types)
         with _autograd_available(), torch.enable_grad():
-            arguments = [_detached(value) for value in given[:count]]
-            leaves = [arguments[position].requires_grad_() for position in self._signature.differentiable]
+            wanted = self._signature.differentiable
+            arguments = [v.detach() if i in wanted else _detached(v) for i, v in enumerate(given[:count])]
+            leaves = [arguments[position].requires_grad_() for position in wanted]
             values = self._run(arguments)
             found = torch.autograd.grad(
                 [values[index] for index in self._outputs], leaves, given[count:], materialize_grads=True
@@ -154,7 +155,7 @@ def _autograd_available() -> Iterator[None]:
 
 
 def _detached(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, torch.Tensor) and value.requires_grad:
         # With no history, a backward in here can neither reach the user's graph nor call its hooks.
         return value.detach()
     return value
@@ -162,6 +163,15 @@ def _detached(value: Any) -> Any:
 
 def _returned(values: list[torch.Tensor]) -> Any:
     return values[0] if len(values) == 1 else tuple(values)
+
+
+def _is_laid_out(value: torch.Tensor, order: tuple[int, ...]) -> bool:
+    shape, strides, expected = value.shape, value.stride(), 1
+    for dim in reversed(order):
+        if shape[dim] > 1 and strides[dim] != expected:
+            return False
+        expected *= shape[dim]
+    return True
 
 
 def _fresh(
@@ -172,7 +182,7 @@ def _fresh(
     fresh = []
     for value, order in zip(values, orders, strict=True):
         lazy = value.is_conj() or value.is_neg()
-        if lazy or storage_key(value) in taken or value.storage_offset() or not value.permute(order).is_contiguous():
+        if lazy or storage_key(value) in taken or value.storage_offset() or not _is_laid_out(value, order):
             value = torch.empty_permuted(value.shape, order, dtype=value.dtype, device=value.device).copy_(value)
         taken.add(storage_key(value))
         fresh.append(value)

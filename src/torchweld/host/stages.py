@@ -13,6 +13,7 @@ ALWAYS = {
     # A backward that is compiled on first use would fail inside the user's loss.backward().
     "functorch.force_non_lazy_backward_lowering": True,
 }
+EAGERS_ROUNDING = {"inductor.emulate_precision_casts": True}
 WITHOUT_GRAPH_CACHES = {
     "inductor.fx_graph_cache": False,
     "inductor.fx_graph_remote_cache": False,
@@ -34,6 +35,7 @@ class Switch:
 _PASS, _FUSION, _LAYOUT, _CODE = "a graph pass", "a fusion", "memory planning", "code generation"
 # From the cheapest to lose to the dearest.
 _SWITCHES = (
+    Switch("inductor.fx_graph_cache", False, "the compile cache"),
     Switch("inductor.joint_graph_constant_folding", False, _PASS),
     Switch("inductor.split_cat_fx_passes", False, _PASS),
     Switch("inductor.reorder_for_locality", False, _PASS),
