@@ -63,7 +63,7 @@ def put_in_order(module: GraphModule) -> None:
         if node.op == "get_attr":
             first.prepend(node)
     for node in reversed(nodes):
-        if _unpacks(node):
+        if _unpacks(node) and node.prev is not node.all_input_nodes[0]:
             node.all_input_nodes[0].append(node)
     module.recompile()
 
@@ -97,7 +97,7 @@ def steps_of(module: GraphModule) -> list[Step]:
     steps: list[Step] = []
     on_this_line: Counter[str] = Counter()
     for nodes in groups:
-        location, name = location_of(nodes[0]), operator_name(nodes[0])
+        location, name = next(filter(None, map(location_of, nodes)), None), operator_name(nodes[0])
         if transform_depth_change(nodes[0]):
             name = name.strip("_").removesuffix("_increment_nesting")
         if not steps or steps[-1].location != location:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -50,10 +51,27 @@ class OperatorCall:
         return self.operator(*self.args, **self.kwargs)
 
 
+def admit_higher_order(mode: type[TorchDispatchMode]) -> None:
+    """Older releases refuse ``torch.cond`` and its like under a mode that has not registered with each."""
+    if hasattr(TorchDispatchMode, "supports_higher_order_operators"):
+        return
+    for operator in torch._ops._higher_order_ops.values():
+        if mode not in operator.python_key_table:
+            operator.py_impl(mode)(partial(_hand_to_mode, operator))
+
+
+def _hand_to_mode(operator: Any, mode: TorchDispatchMode, /, *args: Any, **kwargs: Any) -> Any:
+    return mode.__torch_dispatch__(operator, (), args, kwargs)
+
+
 class OperatorRewrite(TorchDispatchMode):
     """Hands each operator call to ``rewrite``, below autograd and autocast, in backward too."""
 
     supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        admit_higher_order(type(self))
 
     def rewrite(self, call: OperatorCall) -> Any:
         raise NotImplementedError
