@@ -15,7 +15,7 @@ def main() -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     console, workload = Console(highlight=False, markup=False), longformer()
-    console.print(f"{workload.title}\n{machine()}\nCompiling it twice from a cold cache takes a minute or two.\n")
+    console.print(f"{workload.title}\n{machine()}\nCompiling it twice from a cold cache takes a few minutes.\n")
     results = contest(workload, rounds=100, order=random.Random(0))
     console.print(torchweld.report(results[WELDED].model), soft_wrap=True)
     console.print("", table(results), "")

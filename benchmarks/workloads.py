@@ -101,12 +101,17 @@ def longformer() -> Workload:
         intermediate_size=128,
         attention_window=16,
     )
-    tokens = torch.randint(3, 1000, (1, 64))
-    attends_globally = torch.zeros_like(tokens)
-    attends_globally[:, 0] = 1
-    inputs = {"input_ids": tokens, "global_attention_mask": attends_globally}
+    inputs = {"input_ids": torch.randint(3, 1000, (1, 64))}
     title = "transformers' Longformer, 2 layers of width 64, 64 tokens"
     return Workload(title, lambda: LongformerModel(config).eval(), kwargs=inputs)
+
+
+def longformer_global() -> Workload:
+    """The number of global tokens is read from a tensor, so sizes throughout the model depend on data."""
+    workload = longformer()
+    workload.title += ", one of them global"
+    workload.kwargs["global_attention_mask"] = (torch.arange(64) == 0).long()[None]
+    return workload
 
 
 def trivial() -> Workload:
@@ -116,4 +121,4 @@ def trivial() -> Workload:
     return Workload("x + 1 on 4 numbers: the cost of the wrapper itself", lambda: increment, (torch.randn(4),))
 
 
-WORKLOADS = {workload.__name__: workload for workload in (foreign, clean, longformer, trivial)}
+WORKLOADS = {workload.__name__: workload for workload in (foreign, clean, longformer, longformer_global, trivial)}
