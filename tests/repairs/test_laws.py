@@ -147,7 +147,6 @@ class Steps(nn.Module):
         return body(x) + self.step
 
 
-
 def advances_an_iterator():
     numbers = (n * n for n in itertools.count())
 
@@ -201,7 +200,12 @@ def test_removes_its_cause_and_equals_eager(name):
     compiled = agree(LAWS[name].answers, CALLS_OF)
     summary = summarize(compiled)
     finding = next(finding for finding in summary.findings if finding.repair == name)
-    assert finding.file.startswith(os.path.dirname(harness.__file__)) and finding.line and finding.message and finding.action
+    assert (
+        finding.file.startswith(os.path.dirname(harness.__file__))
+        and finding.line
+        and finding.message
+        and finding.action
+    )
     if name == "fence":
         assert summary.graphs_per_call == 2
     else:

@@ -94,7 +94,9 @@ class Fences:
             region.split = self._call_module
         elif function and definition and not function.__code__.co_flags & _SUSPENDS and not modes.is_disabled(function):
             try:
-                region.split = _SplitFunction(self, definition, lines, not is_infrastructure(definition.code.co_filename))
+                region.split = _SplitFunction(
+                    self, definition, lines, not is_infrastructure(definition.code.co_filename)
+                )
             except (SyntaxError, ValueError):
                 region.is_settled = True
         else:
@@ -195,7 +197,9 @@ class _SplitFunction:
 
 def _bind(code: CodeType, like: FunctionType, helpers: dict[str, CellType]) -> FunctionType:
     cells = {**dict(zip(like.__code__.co_freevars, like.__closure__ or (), strict=True)), **helpers}
-    twin = FunctionType(code, like.__globals__, like.__name__, like.__defaults__, tuple([cells[n] for n in code.co_freevars]))
+    twin = FunctionType(
+        code, like.__globals__, like.__name__, like.__defaults__, tuple([cells[n] for n in code.co_freevars])
+    )
     twin.__kwdefaults__ = like.__kwdefaults__
     return twin
 

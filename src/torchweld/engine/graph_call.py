@@ -1,6 +1,7 @@
 """What Dynamo's rewritten entry function calls in place of the graph."""
 
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from torchweld.host.tensors import plain_view, storage_key, version
 from torchweld.observe.journal import SavedTensor, writes_undone
 from torchweld.repairs.base import Miss
 from torchweld.verify.call_check import CallCheck
+from torchweld.verify.evidence import is_all_zeros
 from torchweld.verify.graph_run import stand_ins
 
 _CHEAP_TO_SAVE = 4 << 20
@@ -78,6 +80,7 @@ class GraphCall:
         self._floats = python_floats(graph)
         self._integers = [i for i, value in enumerate(inputs) if type(value) is int]
         self._checked_with: dict[int, Any] = {}
+        self._zeros: dict[int, Any] = {}
 
     def plain(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
         given = list(inputs)
@@ -116,7 +119,17 @@ class GraphCall:
             numbers = {p: n for p, n in same.items() if p in self._floats or not sizes_varied}
         self._checked_with = numbers
 
-    def has_new_numbers(self, inputs: Sequence[Any]) -> bool:
+    def watch_zeros(self, inputs: Sequence[Any] | None) -> bool:
+        """Zeros hide faults, so check again once one of these inputs holds something else. False if none is zero."""
+        zeros = [position for position, value in enumerate(inputs or ()) if is_all_zeros(value)]
+        self._zeros = {at: (weakref.ref(inputs[at]), version(inputs[at])) for at in zeros} if inputs else {}
+        return bool(zeros)
+
+    def needs_check(self, inputs: Sequence[Any]) -> bool:
+        for position, (tensor, seen) in self._zeros.items():
+            value = inputs[position]
+            if (tensor() is not value or version(value) != seen) and not is_all_zeros(value):
+                return True
         return self._numbers(inputs, self._checked_with) != self._checked_with
 
     def _numbers(self, inputs: Sequence[Any], positions: Any) -> dict[int, Any]:
@@ -135,7 +148,7 @@ class GraphCall:
         trial = self.trial
         if trial is not None and trial.thread == threading.get_ident():
             return self._outputs(lambda *given: trial.run_graph(self.graph, given, self.written), inputs, ())
-        if self._checked_with and self.has_new_numbers(inputs):
+        if (self._checked_with or self._zeros) and self.needs_check(inputs):
             raise Unchecked
         tally = self._tally
         tally.graphs += self.graphs

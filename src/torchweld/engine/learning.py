@@ -17,6 +17,7 @@ from torchweld.host.modes import is_symbolic_tracing, stance
 from torchweld.host.places import readable_path
 from torchweld.host.tracer import can_trace, quiet
 from torchweld.observe.snapshot import Snapshot, redo, undo
+from torchweld.observe.streams import random_streams_kept
 from torchweld.plan.entry import Entry
 from torchweld.repairs.base import Attempt, Obstacle
 from torchweld.repairs.configure import EAGER_BRANCHES
@@ -29,6 +30,7 @@ _MOST_VARIANTS_FOR_ONE_ASSUMPTION = 4
 _MISSES_BEFORE_JUDGING, _TOLERABLE_MISS_RATE = 8, 0.25
 _MOST_SETBACKS = 8
 _MOST_DOUBTS = 2
+_MOST_LAYERS = 128
 
 
 class _Turn:
@@ -53,7 +55,7 @@ class Learner:
         self._was_blocked = False
         self._suspect: Mismatch | None = None
         self._located: Obstacle | None = None
-        self._last_check = 0
+        self._last_check = self._raised = self._next_search = 0
 
     def is_spot_check_due(self) -> bool:
         return not self._context.frozen and self._region.calls - self._last_check >= self._context.spot_check_every
@@ -102,6 +104,8 @@ class Learner:
             return self._locate(call, eager)
         if (raised := self._graph_raised(missed)) is not None:
             return self._after_a_graph_raised(raised, eager)
+        if self._region.calls < self._next_search:
+            return _USE_EAGER
         if not self._has_room(call, missed):
             return _USE_EAGER if region.split is None else _USE_SPLIT
 
@@ -117,7 +121,11 @@ class Learner:
             return _USE_EAGER
         # The program may be about to raise, or to set something up once. Eager shows which.
         if outcome.obstacle.cause is Cause.NOT_A_COMPILE_BUG or context.fullgraph or self._deserves_patience():
+            # A program that raises on call after call must not be traced on each of them.
+            self._raised += 1
+            self._next_search = region.calls + 2 ** (self._raised - 1)
             answer = eager()
+            self._raised = self._next_search = 0
             if not self._deserves_patience() or located:
                 self._give_way(call, outcome)
             self._was_blocked = True
@@ -170,7 +178,8 @@ class Learner:
             except CannotTakeBack as reason:
                 check = reason  # type: ignore[assignment]
             if isinstance(check, CallCheck):
-                verdict = self._check_graph(variant, check, call, just_compiled)
+                with random_streams_kept():
+                    verdict = self._check_graph(variant, check, call, just_compiled)
         if isinstance(check, CannotTakeBack):
             return self._use_unchecked(variant, call, str(check))
         if isinstance(check, NoAnswer):
@@ -204,17 +213,20 @@ class Learner:
         assert graph is not None and compiled is not None
         if just_compiled or not check.inputs:
             return compiled.verdict
-        is_only_a_new_layer = variant.trusted and variant.owners is not None and owners_of(*call[:2]) not in variant.owners
-        if is_only_a_new_layer and not graph.has_new_numbers(check.inputs):
+        is_only_a_new_layer = (
+            variant.trusted and variant.owners is not None and owners_of(*call[:2]) not in variant.owners
+        )
+        if is_only_a_new_layer and not graph.needs_check(check.inputs):
             return None
         return check_graph(graph.graph, graph.compiled, check.inputs, eager_random=self._context.backend.eager_random)
 
     def _passed(self, variant: Variant, check: CallCheck, verdict: Verdict | None, call: Any) -> None:
         variant.checks += 1
         unchecked = verdict.unchecked if verdict else ()
-        if verdict is not None and not verdict.conclusive and variant.checks < _MOST_INCONCLUSIVE_CHECKS:
-            return
-        if variant.graph is not None and check.inputs:
+        is_weak = verdict is not None and not verdict.conclusive and variant.checks < _MOST_INCONCLUSIVE_CHECKS
+        if variant.graph is not None and check.inputs and verdict is not None:
+            if not variant.graph.watch_zeros(check.inputs if is_weak else None) and is_weak:
+                return
             variant.graph.checked(check.inputs, first=not variant.trusted)
         evidence = (CHECKED, *(verdict.checked if verdict else ()))
         self._ledger.checked.update(dict.fromkeys(evidence))
@@ -316,20 +328,23 @@ class Learner:
 
     def _has_room(self, call: Any, missed: list[Variant]) -> bool:
         region = self._region
+        # Layers that share a region may each need a variant of their own.
+        layers = {owners for variant in region.trusted for owners in variant.owners or ()}
+        most = self._context.most_variants + min(max(len(layers) - 1, 0), _MOST_LAYERS)
         blamed = {entry for v in missed if v.last_miss and not v.last_miss.final and (entry := v.blame(v.last_miss))}
         for entry in blamed:
             self._relearnt[entry] += 1
-            is_full = len(self.pending) + len(region.trusted) >= self._context.most_variants
+            is_full = len(self.pending) + len(region.trusted) >= most
             if self._relearnt[entry] >= _MOST_VARIANTS_FOR_ONE_ASSUMPTION or is_full:
                 self._stop_assuming(entry, "the program takes too many paths")
         if self._setbacks >= _MOST_SETBACKS:
             self._setback(call, "its variants keep failing")
             return False
-        if len(self.pending) + len(region.trusted) >= self._context.most_variants and self.pending:
+        if len(self.pending) + len(region.trusted) >= most and self.pending:
             # No later call has fitted it.
             self._retire(self.pending[-1])
         variants = [*self.pending, *region.trusted]
-        if len(variants) < self._context.most_variants:
+        if len(variants) < most:
             return True
         guard = readable_path(variants[0].why_not(*call) or "an assumption").partition("  #")[0].strip()
         message = f"{len(variants)} variants do not cover the calls; the latest fails on {guard}"

@@ -36,7 +36,9 @@ class Ledger:
 
     def fenced_lines(self, site: Site, owner: str) -> set[int] | None:
         """The lines, counted from its first, at which a function is known to be split."""
-        named = [e for e in self._entries if e.repair == "fence" and str(e.site) == str(site) and e.get("owner") == owner]
+        named = [
+            e for e in self._entries if e.repair == "fence" and str(e.site) == str(site) and e.get("owner") == owner
+        ]
         current = [e for e in named if e.site and e.site.source_hash == site.source_hash]
         if not site.function.endswith("<lambda>"):
             self.found_stale(entry for entry in named if entry not in current)
@@ -80,7 +82,8 @@ class Ledger:
         if repaired and not self._announced:
             self._announced = True
             repairs = ", ".join(dict.fromkeys(str(finding.repair) for finding in repaired))
-            _say(f"repaired {self.name} ({repairs}); torchweld.report() has the details")
+            verb = "split" if repairs == "fence" else "repaired"
+            _say(f"{verb} {self.name} ({repairs}); torchweld.report() has the details")
 
 
 def _without_region(entry: Entry) -> Entry:

@@ -77,7 +77,12 @@ class Search:
         """
         start = time.monotonic()
         self._deadline, self._traces = start + _MOST_SECONDS, 0
-        with progress(f"torchweld: tracing {self._name}") as self._say, random_streams_kept(), modes_kept(), unobserved():
+        with (
+            progress(f"torchweld: tracing {self._name}") as self._say,
+            random_streams_kept(),
+            modes_kept(),
+            unobserved(),
+        ):
             try:
                 return self._run(lambda entries: self._trace(fn, args, kwargs, entries), obstacle, patient)
             finally:
@@ -114,7 +119,7 @@ class Search:
                     entries, outcome = wider, result
                     break
                 self._rejected.add(entry)
-                if result.attempt.met_effect:
+                if result.attempt.is_hopeless:
                     hopeless.add(entry.repair)
                 if result.attempt.declined:
                     reasons.append(f"{entry.repair} declines: {result.attempt.declined[1]}")

@@ -8,7 +8,9 @@ from torch._higher_order_ops.while_loop import while_loop
 
 
 def loop(test: Callable[..., Any], body: Callable[..., Any], carried: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(while_loop(lambda *values: _truth(test(*values)), lambda *values: _fresh(body(*values)), _fresh(carried)))
+    return tuple(
+        while_loop(lambda *values: _truth(test(*values)), lambda *values: _fresh(body(*values)), _fresh(carried))
+    )
 
 
 def branch(

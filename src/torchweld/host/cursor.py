@@ -36,8 +36,8 @@ class Declined(Exception):
     """A repair cannot be sure of itself here."""
 
 
-class HasEffect(Declined):
-    """A piece changes something outside itself, and so does every piece that holds it."""
+class Hopeless(Declined):
+    """The reason holds for every larger piece too, as an effect does."""
 
 
 def source_name(origin: Any) -> str:
@@ -99,7 +99,10 @@ class Cursor:
         first = self._contents(held.get(code.co_varnames[0])) if code.co_argcount else None
         owner = getattr(_unwrapped(first), "__dict__", {}).get("value")
         owner = type(owner) if isinstance(owner, torch.nn.Module) else None
-        return replace(self._place(tx), tensors=tensors, owner=owner)
+        made = (variables.UserDefinedObjectVariable, variables.NestedUserFunctionVariable)
+        contents = ((name, _unwrapped(self._contents(value))) for name, value in held.items())
+        fleeting = frozenset(name for name, value in contents if issubclass(type(value), made) and _is_new(value))
+        return replace(self._place(tx), tensors=tensors, owner=owner, fleeting=fleeting)
 
     def tensor_variables(self) -> dict[str, Value]:
         """The current function's variables that hold a tensor of the graph."""
@@ -117,7 +120,9 @@ class Cursor:
         value = _unwrapped(self._contents(value))
         items = getattr(value, "__dict__", {}).get("items")
         if isinstance(items, (list, dict)):
-            return any(map(self._holds_tensor, itertools.islice(items.values() if isinstance(items, dict) else items, 8)))
+            return any(
+                map(self._holds_tensor, itertools.islice(items.values() if isinstance(items, dict) else items, 8))
+            )
         return issubclass(type(value), (variables.TensorVariable, LazyVariableTracker)) and is_tensor(value)
 
     @property
@@ -237,12 +242,18 @@ class Cursor:
         return name if isinstance(name, str) else None
 
     def is_method(self, callee: Value) -> bool:
-        return getattr(_unwrapped(callee), "__dict__", {}).get("obj") is not None
+        return self.receiver(callee) is not None
+
+    def receiver(self, callee: Value) -> Value | None:
+        return vars(_unwrapped(callee)).get("obj")
+
+    def is_dict_items(self, value: Value) -> bool:
+        return type(value).__name__ in ("DictItemsVariable", "DictItems")
 
     def is_torch_operator(self, callee: Value) -> bool:
         """One of torch's functions, or a tensor's method."""
         if self.is_method(callee):
-            return self.kind(vars(_unwrapped(callee))["obj"]) == "tensor"
+            return self.kind(self.receiver(callee)) == "tensor"
         return isinstance(callee, variables.TorchInGraphFunctionVariable)
 
     def symbol_of(self, node: torch.fx.Node) -> Value:
@@ -260,6 +271,16 @@ class Cursor:
     def attribute_of(self, origin: Any, name: str, value: Any) -> Value:
         return VariableBuilder(self._tx, source.AttrSource(origin, name))(value)
 
+    def own_attribute(self, tensor: Value, name: str) -> Value | None:
+        """An attribute that was put on an input tensor. Dynamo loses it once an operator has passed the tensor on."""
+        if type(tensor) is not variables.TensorVariable or tensor.source is not None:
+            return None
+        for node in self._inputs():
+            argument = node.meta.get("grapharg")
+            if argument and node.meta.get("example_value") is self.example(tensor) and name in vars(argument.example):
+                return self.attribute_of(argument.source, name, vars(argument.example)[name])
+        return None
+
     def guard_type(self, origin: Any) -> None:
         guards.install_guard(origin.make_guard(guards.GuardBuilder.TYPE_MATCH))
 
@@ -271,7 +292,9 @@ class Cursor:
             guards.install_guard(source.AttrSource(origin, name).make_guard(check))
 
     def _origin(self, value: Value) -> Any:
-        return value._cache.source if self._is_untouched(value) else value.source
+        if self._is_untouched(value):
+            return value._cache.source
+        return None if _is_new(value) else value.source
 
     def _constant(self, value: Value) -> Any:
         try:
@@ -333,7 +356,9 @@ class Cursor:
     def writes_to(self, tensor: torch.Tensor) -> bool:
         """Whether the graph so far changes a real tensor."""
         inputs = (node.meta for node in self._inputs())
-        return any("grapharg" in m and m["grapharg"].example is tensor and _is_written(m["example_value"]) for m in inputs)
+        return any(
+            "grapharg" in m and m["grapharg"].example is tensor and _is_written(m["example_value"]) for m in inputs
+        )
 
     def writes_so_far(self, tensor: Value) -> int:
         return version(self.example(tensor)) or 0
@@ -424,6 +449,11 @@ class Cursor:
 def _argument(name: str) -> Any:
     takes_flag = "is_input" in source.LocalSource.__dataclass_fields__
     return source.LocalSource(name, is_input=True) if takes_flag else source.LocalSource(name)
+
+
+def _is_new(value: Value) -> bool:
+    marker = type(getattr(value, "mutation_type", None) or getattr(value, "mutable_local", None)).__name__
+    return value.source is None or marker.endswith("New")
 
 
 def _is_written(fake: torch.Tensor) -> bool:

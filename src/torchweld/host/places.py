@@ -28,6 +28,8 @@ class Frame:
     """The variables that hold tensors."""
     owner: type | None = field(default=None, compare=False)
     """The class of the first argument, where that is a module."""
+    fleeting: frozenset[str] = field(default=frozenset(), compare=False)
+    """The variables that hold objects which exist only in the trace."""
 
     def __deepcopy__(self, memo: Any) -> "Frame":
         return self

@@ -188,7 +188,9 @@ def recompile_limit_setting() -> int:
 
 def can_trace() -> bool:
     """False where Dynamo is switched off, or busy with another trace on this thread."""
-    return not (config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1" or torch._guards.TracingContext.try_get())
+    return not (
+        config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1" or torch._guards.TracingContext.try_get()
+    )
 
 
 def _concrete(example: Any, hints: dict[Any, Any]) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from torchweld.host.cursor import Declined, HasEffect
+from torchweld.host.cursor import Declined, Hopeless
 from torchweld.host.tensors import plain_tensors, storage_key
 from torchweld.observe.journal import WriteJournal
 from torchweld.observe.snapshot import Snapshot, undo
@@ -20,6 +20,7 @@ _COMPUTING = {
     *("builtins", "math", "cmath", "itertools", "operator", "functools", "collections", "re", "sre", "abc", "types"),
     *("sys", "imp", "marshal", "thread", "weakref", "struct", "json", "bisect", "heapq", "codecs", "string", "stat"),
     *("random", "contextvars", "typing", "hashlib", "numpy", "torch", "warnings", "unicodedata", "zlib", "decimal"),
+    *("pickle", "binascii", "fractions", "statistics", "copy", "enum"),
 }
 _REACHING_OUT = {"socket", "posixsubprocess", "select", "signal", "queue", "multiprocessing", "sqlite3", "ssl"}
 _READING_THE_SYSTEM = {"stat", "lstat", "fstat", "getcwd", "listdir", "scandir", "fspath", "getpid", "cpu_count"}
@@ -105,11 +106,11 @@ def rehearse(piece: Callable[..., Any], inputs: Sequence[Any], *, foreign: bool,
         if stopped or raised or changes or not keep_draws:
             streams.restore()
     if stopped:
-        raise HasEffect(stopped[0])
+        raise Hopeless(stopped[0])
     if raised:
         raise Declined(raised)
     if changes:
-        raise HasEffect(f"it changes {changes[0].label}")
+        raise Hopeless(f"it changes {changes[0].label}")
     modules = {id(module) for module in list(sys.modules.values()) if getattr(module, "__dict__", None) in reached}
     return Rehearsal(result, drawn, reached, modules, tensors.journal.operators)
 
@@ -136,7 +137,9 @@ def _calling(native: Any, frame: FrameType, reached: Snapshot, foreign: bool) ->
     name, receiver = getattr(native, "__name__", ""), getattr(native, "__self__", None)
     if native is sys.setprofile:
         return None
-    module = getattr(native, "__module__", None) or ("torch" if receiver is None and hasattr(torch.Tensor, name) else None)
+    module = getattr(native, "__module__", None) or (
+        "torch" if receiver is None and hasattr(torch.Tensor, name) else None
+    )
     if not module and receiver is not None:
         owners = (receiver if isinstance(receiver, type) else type(receiver)).__mro__
         module = next((cls for cls in owners if name in vars(cls)), type(receiver)).__module__

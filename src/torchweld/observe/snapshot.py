@@ -110,7 +110,10 @@ def _write_namespace(namespace: dict[str, Any], values: dict[str, Any]) -> None:
     namespace.update(values)
 
 
-DICT = Kind(lambda d: dict(collections.OrderedDict.items(d) if isinstance(d, collections.OrderedDict) else dict.items(d)), _write_dict)
+DICT = Kind(
+    lambda d: dict(collections.OrderedDict.items(d) if isinstance(d, collections.OrderedDict) else dict.items(d)),
+    _write_dict,
+)
 NAMESPACE = Kind(_read_namespace, _write_namespace)
 CLASS = Kind(lambda cls: dict(vars(cls)), _write_class)
 SLOTS = Kind(_read_slots, _write_slots)

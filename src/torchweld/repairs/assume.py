@@ -55,7 +55,7 @@ class Assume(Repair):
         failed = cursor.call(test, cursor.method(cursor.as_tensor(tensor), "reshape", ()), 0)
         if cursor.in_subgraph:
             # Nothing can leave a subgraph but its results, so the test raises on the host.
-            cursor.call(require, cursor.method(cursor.call(torch.logical_not, failed), "item"))
+            cursor.call(require, cursor.call(operator.eq, cursor.method(cursor.method(failed, "long"), "item"), 0))
             self.attempt.guesses[f"subgraph {len(self.attempt.guesses)}"] = entry
         else:
             status = cursor.call(torch.mul, failed, FIRST_STATUS - len(self.attempt.branches))
@@ -66,6 +66,19 @@ class Assume(Repair):
             self.attempt.branches.append(entry)
         self.attempt.record(entry, frame, "a tensor's value decides which way Python goes", _ACTION)
         return outcome
+
+    def call(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
+        """A truth value is read into Python to be branched on, and testing it here needs no synchronization."""
+        if cursor.peek(callee) is bool and len(args) == 1 and cursor.is_tensor(args[0]):
+            tensor = args[0].realize()
+        elif cursor.name_of(callee) == "item" and cursor.is_method(callee) and cursor.is_torch_operator(callee):
+            tensor = cursor.receiver(callee)
+            if cursor.example(tensor).dtype is not torch.bool:
+                return None
+        else:
+            return None
+        outcome = self.truth(cursor, tensor)
+        return None if outcome is None else cursor.wrap(outcome)
 
     def guard(self, cursor: Cursor, expression: Any) -> Any | None:
         try:

@@ -73,7 +73,7 @@ class Attempt:
     """What each proposed entry answers."""
     acts: dict[Entry, Finding] = field(default_factory=dict)
     declined: tuple[Entry, str] | None = None
-    met_effect: bool = False
+    is_hopeless: bool = False
     unfinished: Entry | None = None
     """The entry whose stand-in was being traced when the trace stopped."""
     stale: list[Entry] = field(default_factory=list)

@@ -106,8 +106,12 @@ class Configure(Repair):
     def prepare(self, graph: GraphModule) -> None:
         """Report the reads that Dynamo captures only when it is asked to."""
         for node in graph.graph.nodes:
-            frame = frame_of(node) if node.meta.get("unbacked_bindings") and "torchweld" not in str(node.target) else None
-            if frame is None or any((act.file, act.line) == (frame.file, frame.line) for act in self.attempt.acts.values()):
+            frame = (
+                frame_of(node) if node.meta.get("unbacked_bindings") and "torchweld" not in str(node.target) else None
+            )
+            if frame is None or any(
+                (act.file, act.line) == (frame.file, frame.line) for act in self.attempt.acts.values()
+            ):
                 continue
             if hasattr(node.meta.get("example_value"), "node"):
                 cause, message = Cause.SCALAR_EXTRACTION, "a tensor's value is read into Python"

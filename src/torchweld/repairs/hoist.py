@@ -26,7 +26,7 @@ class Hoist(Repair):
     @classmethod
     def propose(cls, obstacle: Obstacle) -> Iterator[Entry]:
         if obstacle.cause not in _NOT_FOR and not obstacle.is_deliberate:
-            for definition, frame, candidate in pieces_round(obstacle, depth=3):
+            for definition, frame, candidate in pieces_round(obstacle, depth=3, innermost=True):
                 if not mentions_tensors(frame, candidate):
                     yield entry_for(cls.name, obstacle, definition, candidate)
 

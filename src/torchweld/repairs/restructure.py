@@ -11,10 +11,11 @@ from torchweld.causes import Cause
 from torchweld.host.control_flow import branch, loop
 from torchweld.host.cursor import Cursor, Declined, Value
 from torchweld.plan.entry import Entry
+from torchweld.repairs import rephrasings
 from torchweld.repairs.base import Attempt, Obstacle, Repair, where
 from torchweld.repairs.size_arithmetic import from_sizes
 from torchweld.source.definition import definition_of, span_of
-from torchweld.source.pieces import BRANCH, LOOP, statement_at
+from torchweld.source.pieces import BRANCH, LOOP, Cut, can_cut, statement_at
 
 _ACTIONS = {LOOP: "compiles the loop as one torch.while_loop", BRANCH: "compiles both ways, under torch.cond"}
 _TAKE_A_TENSOR_FIRST = {"pad", "reshape", "narrow", "as_strided", "tile", "unflatten", "roll"}
@@ -43,7 +44,8 @@ class Restructure(Repair):
         if isinstance(statement, (ast.While, ast.If)):
             form = LOOP if isinstance(statement, ast.While) else BRANCH
             span = definition.relative(span_of(statement))
-            yield Entry.of(cls.name, obstacle.cause, definition.site(statement.lineno), form=form, span=span)
+            if can_cut(definition, Cut(form, span_of(statement))):
+                yield Entry.of(cls.name, obstacle.cause, definition.site(statement.lineno), form=form, span=span)
 
     def replace_piece(self, cursor: Cursor, entry: Entry, piece: Callable[..., Any], inputs: list[Value]) -> Value:
         *functions, carried = cursor.items(cursor.call(piece, *inputs))
@@ -80,14 +82,30 @@ class Restructure(Repair):
         return item
 
     def call(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
-        """Give plain numbers to operators that take sizes, which cannot always read them from tensors."""
         name = cursor.name_of(callee)
-        if name not in _TAKE_SIZES or not cursor.is_torch_operator(callee) or not self.attempt.may(self.name):
+        if not self.attempt.may(self.name):
             return None
+        if name == "sorted" and len(args) == 1 and not kwargs and cursor.is_dict_items(args[0]):
+            return cursor.call(rephrasings.sorted_pairs, args[0])
+        if name == "apply" and (apart := _told_apart(cursor, args)) is not None:
+            return cursor.call(callee, *apart, **kwargs)
+        if name not in (*_TAKE_SIZES, *rephrasings.OPERATORS, "tolist") or not cursor.is_torch_operator(callee):
+            return None
+        operands = [cursor.receiver(callee), *args] if cursor.is_method(callee) else args
+        if name in rephrasings.OPERATORS:
+            return cursor.call(rephrasings.OPERATORS[name], *operands, **kwargs)
+        if name == "tolist":
+            return (
+                cursor.call(rephrasings.tolist, *operands) if cursor.example(operands[0]).is_floating_point() else None
+            )
+        return self._with_plain_sizes(cursor, callee, args, kwargs)
+
+    def _with_plain_sizes(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value:
+        """Operators that take sizes cannot always read them from tensors."""
         # ``generator=None`` says nothing, but picks an overload that takes no symbolic size.
         keywords = {k: v for k, v in kwargs.items() if k != "generator" or cursor.kind(v) != "constant"}
         # A function's first argument is its tensor, and a method's is a size.
-        first = int(name in _TAKE_A_TENSOR_FIRST and not cursor.is_method(callee))
+        first = int(cursor.name_of(callee) in _TAKE_A_TENSOR_FIRST and not cursor.is_method(callee))
         given = [*args[:first], *(self._sizes(cursor, value) for value in args[first:])]
         keywords = {name: self._sizes(cursor, value) for name, value in keywords.items()}
         before = [*args, *kwargs.values()]
@@ -130,6 +148,14 @@ class Restructure(Repair):
                 self.attempt.memory.refused.add((self.name, entry.site))
                 self.attempt.declined = entry, "a tensor that passes through it is later changed in place"
                 raise Declined(self.attempt.declined[1])
+
+
+def _told_apart(cursor: Cursor, args: list[Value]) -> list[Value] | None:
+    """Dynamo refuses an autograd.Function that is given one tensor twice, and takes a view of it instead."""
+    nodes = [cursor.node(value) if cursor.is_tensor(value) else object() for value in args]
+    if len(set(nodes)) == len(nodes):
+        return None
+    return [cursor.method(v, "view_as", v) if nodes[i] in nodes[:i] else v for i, v in enumerate(args)]
 
 
 def _is_integer(cursor: Cursor, value: Value) -> bool:

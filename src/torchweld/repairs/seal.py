@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from torchweld.causes import Cause
-from torchweld.host.cursor import Cursor, Declined, Value
+from torchweld.host.cursor import Cursor, Declined, Hopeless, Value
 from torchweld.host.tensors import unflatten
 from torchweld.plan.entry import Entry
 from torchweld.repairs.base import Attempt, Obstacle, Repair, in_backward
@@ -21,7 +21,10 @@ from torchweld.repairs.twins import entry_for, pieces_round
 from torchweld.source.pieces import CALL, Candidate
 
 _NOT_FOR = (Cause.DISTRIBUTED, Cause.SIDE_EFFECT, Cause.HOOK, Cause.ACTIVATION_CHECKPOINT, Cause.NOT_A_COMPILE_BUG)
-_UNCHECKED = "that the sealed code has no effect in native code beyond its results and the arguments it was seen to write"
+_MOST_HIDDEN_OPERATORS = 64
+_UNCHECKED = (
+    "that the sealed code has no effect in native code beyond its results and the arguments it was seen to write"
+)
 
 
 class Seal(Repair):
@@ -35,10 +38,13 @@ class Seal(Repair):
 
     @classmethod
     def propose(cls, obstacle: Obstacle) -> Iterator[Entry]:
-        if obstacle.cause not in _NOT_FOR and not obstacle.is_deliberate:
-            for definition, _, candidate in pieces_round(obstacle, depth=2):
-                if not _only_converts(candidate):
-                    yield entry_for(cls.name, obstacle, definition, candidate)
+        if obstacle.cause in _NOT_FOR or obstacle.is_deliberate:
+            return
+        is_branch = obstacle.cause is Cause.DATA_DEPENDENT_BRANCH
+        for definition, _, candidate in pieces_round(obstacle, depth=1 if is_branch else 2):
+            # Sealing a test alone would leave the branch on its result.
+            if not _only_converts(candidate) and (not is_branch or _holds_a_branch(candidate)):
+                yield entry_for(cls.name, obstacle, definition, candidate)
 
     def replace_piece(self, cursor: Cursor, entry: Entry, piece: Callable[..., Any], inputs: list[Value]) -> Value:
         arguments = _Arguments(cursor, inputs)
@@ -59,7 +65,15 @@ class Seal(Repair):
         signature = self._signature(cursor, arguments, seen, rules, wanted)
         autocast = tuple((d, torch.get_autocast_dtype(d)) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d))
         body = SealedBody(
-            entry, piece, arguments.builders, arguments.features, signature, seen.structure, seen.leaves, samples, autocast
+            entry,
+            piece,
+            arguments.builders,
+            arguments.features,
+            signature,
+            seen.structure,
+            seen.leaves,
+            samples,
+            autocast,
         )
         self.attempt.memory.keep_alive.append(body)
         self.attempt.sealed_operators += max(seen.rehearsal.operators, 1)
@@ -72,6 +86,8 @@ class Seal(Repair):
 
     def _vet(self, cursor: Cursor, seen: Probe, takes_tensors: bool) -> None:
         draws = seen.rehearsal.streams
+        if seen.rehearsal.operators > _MOST_HIDDEN_OPERATORS:
+            raise Hopeless("it holds too many operators that could be compiled")
         if not (takes_tensors or draws) or not (seen.outputs or any(seen.written)):
             raise Declined("it is not a computation on tensors")
         if draws and (cursor.in_subgraph or "random" in draws):
@@ -188,6 +204,11 @@ class _Arguments:
         self._integers.append(value)
         self._readers.append(read)
         return read
+
+
+def _holds_a_branch(candidate: Candidate) -> bool:
+    branches = (ast.If, ast.While, ast.IfExp, ast.BoolOp, ast.ListComp)
+    return len(candidate.nodes) == 1 and isinstance(candidate.nodes[0], branches)
 
 
 def _only_converts(candidate: Candidate) -> bool:

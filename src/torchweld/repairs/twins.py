@@ -2,17 +2,18 @@
 
 import ast
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from types import CodeType, FunctionType
 from typing import Any
 
-from torchweld.host.cursor import Cursor, Declined, HasEffect, Value
+from torchweld.host.cursor import Cursor, Declined, Hopeless, Value
 from torchweld.host.hooks import Listener
 from torchweld.host.places import Frame, is_infrastructure, knows_torch
 from torchweld.plan.entry import Entry
 from torchweld.repairs.base import Attempt, Obstacle, Repair
 from torchweld.source import names
 from torchweld.source.definition import COMPREHENSIONS, Definition, definition_of
-from torchweld.source.pieces import Candidate, CannotCut, Cut, Twin, candidates
+from torchweld.source.pieces import CALL, Candidate, CannotCut, Cut, Twin, can_cut, candidates
 
 _MARKER = "<torchweld piece {}>"
 
@@ -46,7 +47,9 @@ class Twins(Listener):
 
     def _entries_for(self, definition: Definition) -> list[Entry]:
         here = definition.site()
-        named = [e for e in self._entries if e.site and (e.site.module, e.site.function) == (here.module, here.function)]
+        named = [
+            e for e in self._entries if e.site and (e.site.module, e.site.function) == (here.module, here.function)
+        ]
         current = [e for e in named if e.site and e.site.source_hash == here.source_hash]
         if not definition.name.endswith("<lambda>"):
             self._attempt.stale += [entry for entry in named if entry not in current]
@@ -66,26 +69,48 @@ class Twins(Listener):
             self._attempt.unfinished = None
             return result
         except Declined as reason:
-            self._attempt.declined, self._attempt.met_effect = (entry, str(reason)), isinstance(reason, HasEffect)
+            self._attempt.declined, self._attempt.is_hopeless = (entry, str(reason)), isinstance(reason, Hopeless)
             raise
 
 
-def pieces_round(obstacle: Obstacle, depth: int) -> Iterator[tuple[Definition, Frame, Candidate]]:
-    """Pieces that hold an obstacle, from the smallest up, in the ``depth`` innermost functions that use torch."""
+def pieces_round(
+    obstacle: Obstacle, depth: int, innermost: bool = False
+) -> Iterator[tuple[Definition, Frame, Candidate]]:
+    """Pieces that hold an obstacle, from the smallest up, in the ``depth`` innermost functions that use torch.
+
+    ``innermost``: begin with the very function that holds it, even in a package that knows nothing of torch.
+    """
     inner: Frame | None = None
     for frame in reversed(obstacle.frames):
         if frame.code.co_name in COMPREHENSIONS:
             inner = inner or frame
             continue
         at, inner = inner or frame, None
-        if is_infrastructure(frame.file) or not (knows_torch(frame.namespace) or frame is obstacle.frame):
+        frame, is_users = replace(frame, tensors=frame.tensors | at.tensors), frame is obstacle.frame
+        if is_infrastructure(frame.file) or not (innermost or knows_torch(frame.namespace) or is_users):
             continue
+        innermost = False
         if definition := definition_of(frame.code, frame.namespace):
             found = list(candidates(definition, at.line, at.span))
             for candidate in sorted(found, key=lambda candidate: candidate.repeated):
-                yield definition, frame, candidate
+                if frame.fleeting.isdisjoint(_read_whole(candidate)) and can_cut(definition, candidate.cut):
+                    yield definition, frame, candidate
         if (depth := depth - 1) == 0:
             return
+
+
+def _read_whole(candidate: Candidate) -> set[str]:
+    """The variables that a piece would be given themselves, and not just an attribute or an item of."""
+    if candidate.cut.form == CALL:
+        call: Any = candidate.nodes[0]
+        parts = [getattr(call.func, "value", call.func), *call.args, *(keyword.value for keyword in call.keywords)]
+        return {part.id for part in parts if isinstance(part, ast.Name)}
+    nodes = [node for part in candidate.nodes for node in ast.walk(part)]
+    methods = {id(node.func) for node in nodes if isinstance(node, ast.Call)}
+    read = (n for n in nodes if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Load) and id(n) not in methods)
+    looked_into = {id(node.value) for node in read}
+    whole = {node.id for node in nodes if isinstance(node, ast.Name) and id(node) not in looked_into}
+    return whole & names.read_first(candidate.nodes)
 
 
 def entry_for(repair: str, obstacle: Obstacle, definition: Definition, candidate: Candidate) -> Entry:

@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 from torchweld.causes import Cause
 from torchweld.host.cursor import Cursor, Declined, Value
 from torchweld.host.graph_inputs import subclass_inputs
+from torchweld.host.places import frame_of
 from torchweld.host.tensors import is_thin_subclass, plain_view
 from torchweld.plan.entry import Entry
 from torchweld.repairs.base import Attempt, Obstacle, Repair, where
@@ -48,13 +49,15 @@ class Unwrap(Repair):
             self.attempt.hoisted.append(lambda scope: plain_view(read(scope)))
             view = self._views[id(tensor)] = cursor.hoisted_input(plain_view(tensor))
             self._originals[id(view)] = view, tensor, origin
-        self.attempt.record(entry, where(cursor)[0], f"Dynamo cannot trace the tensor subclass {kind.__name__}", _ACTION)
+        self.attempt.record(
+            entry, where(cursor)[0], f"Dynamo cannot trace the tensor subclass {kind.__name__}", _ACTION
+        )
         return self._views[id(tensor)]
 
     def attribute(self, cursor: Cursor, receiver: Value, name: str) -> Value | None:
         """What the subclass adds to a tensor is read from the original."""
         if (known := self._original(cursor, receiver)) is None:
-            return None
+            return None if hasattr(torch.Tensor, name) else cursor.own_attribute(receiver, name)
         view, tensor, origin = known
         member = inspect.getattr_static(type(tensor), name, None)
         if name in vars(tensor):
@@ -90,10 +93,11 @@ class Unwrap(Repair):
 
     def prepare(self, graph: GraphModule) -> None:
         """Dynamo has already traced these subclasses' own behaviour, and the graph must not meet it again."""
+        first = next(filter(None, map(frame_of, graph.graph.nodes)), None)
         for kind in subclass_inputs(graph) if self.attempt.may(self.name) else ():
             entry = Entry.of(self.name, Cause.TENSOR_SUBCLASS, subclass=kind.__name__)
             message = f"the tensor subclass {kind.__name__} would leak into the graph's results"
-            self.attempt.record(entry, self.attempt.subclasses.get(kind.__name__), message, _ACTION)
+            self.attempt.record(entry, self.attempt.subclasses.get(kind.__name__) or first, message, _ACTION)
 
 
 _ASKING = (hasattr, getattr, isinstance, type)

@@ -8,7 +8,15 @@ from types import CodeType
 from typing import Any
 
 from torchweld.source import names
-from torchweld.source.building import expression, is_made_up, just_after, keep_variables, listed, spell_out_super, template
+from torchweld.source.building import (
+    expression,
+    is_made_up,
+    just_after,
+    keep_variables,
+    listed,
+    spell_out_super,
+    template,
+)
 from torchweld.source.definition import Definition, Function, Span, span_of
 
 CALL, EXPRESSION, STATEMENTS, LOOP, BRANCH = "call", "expression", "statements", "loop", "branch"
@@ -149,7 +157,11 @@ class Twin:
 
 def _as_functions(statement: Any, carried: list[str], ending: str) -> list[ast.stmt]:
     is_loop = isinstance(statement, ast.While)
-    if not isinstance(statement, (ast.While, ast.If)) or (is_loop and statement.orelse) or names.stored([statement.test]):
+    if (
+        not isinstance(statement, (ast.While, ast.If))
+        or (is_loop and statement.orelse)
+        or names.stored([statement.test])
+    ):
         raise CannotCut("it is not a plain loop or branch")
     blocks = {"body_": statement.body} if is_loop else {"then_": statement.body, "otherwise_": statement.orelse}
     if not all(names.can_move(inner) for block in blocks.values() for inner in block):
@@ -159,6 +171,16 @@ def _as_functions(statement: Any, carried: list[str], ending: str) -> list[ast.s
     for name, block in blocks.items():
         functions += template(f"def {name}({given}):\n BLOCK\n {ending}", statement, BLOCK=block)
     return functions + template(f"return test_, {', '.join(blocks)}, {listed(carried)}", statement)
+
+
+def can_cut(definition: Definition, cut: Cut) -> bool:
+    try:
+        twin = Twin(definition)
+        twin.cut(cut, "")
+        twin.code()
+    except (CannotCut, SyntaxError):
+        return False
+    return True
 
 
 def marker_call(marker: str, arguments: list[Any], at: ast.AST) -> Any:
@@ -236,7 +258,7 @@ def _path_to(function: Function, line: int, span: Span | None) -> list[ast.AST]:
     path: list[ast.AST] = [function]
     while len(path) == 1 or not isinstance(path[-1], names.SCOPES):
         children = [child for child in ast.iter_child_nodes(path[-1]) if encloses(child)]
-        if not children:
+        if not children or (span is None and isinstance(path[-1], ast.Call)):
             break
         # Without columns, a line's outermost call is the best guess.
         path.append(max(children, key=lambda child: any(isinstance(n, ast.Call) for n in ast.walk(child))))

@@ -6,7 +6,15 @@ from types import CodeType
 from typing import Any
 
 from torchweld.source import names
-from torchweld.source.building import expression, just_after, keep_variables, listed, nested_codes, spell_out_super, template
+from torchweld.source.building import (
+    expression,
+    just_after,
+    keep_variables,
+    listed,
+    nested_codes,
+    spell_out_super,
+    template,
+)
 from torchweld.source.definition import Definition, register
 
 ENTER, REGIONS, UNBOUND = "__enter_callee__", "__regions__", "__unbound__"
@@ -143,7 +151,9 @@ class _Splitter:
         contents = []
         for block in blocks:
             is_loop_body = isinstance(statement, ast.For) and block is statement.body
-            contents.append(self.block(block, bound | (names.stored([statement.target]) if is_loop_body else set()), guarded))
+            contents.append(
+                self.block(block, bound | (names.stored([statement.target]) if is_loop_body else set()), guarded)
+            )
             block.clear()
         statement = _EnterCalls().visit(statement)
         for block, content in zip(blocks, contents, strict=True):

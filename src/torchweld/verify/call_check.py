@@ -19,7 +19,9 @@ from torchweld.observe.streams import RandomState
 from torchweld.verify.graph_run import stand_ins
 from torchweld.verify.structure import Comparison
 
-CHECKED = "results, their types and aliasing, changed arguments, buffers, Python state and random streams, against eager"
+CHECKED = (
+    "results, their types and aliasing, changed arguments, buffers, Python state and random streams, against eager"
+)
 
 
 class CannotTakeBack(Exception):

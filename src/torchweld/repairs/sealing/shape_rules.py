@@ -71,4 +71,6 @@ def _rules(values: tuple[int, ...], size: int, position: int, inputs_varied: boo
         for divisor, carry in itertools.product((2, 4, 8, 16, 32, 64), (0, 1)):
             quotient = Formula(operator.floordiv, (Formula(operator.add, (feature, carry * (divisor - 1))), divisor))
             yield from (quotient, Formula(operator.add, (quotient, 1)))
-    yield from (Formula(operator.mul, (Formula(operator.mul, (a, b)), c)) for a, b, c in itertools.combinations(features, 3))
+    yield from (
+        Formula(operator.mul, (Formula(operator.mul, (a, b)), c)) for a, b, c in itertools.combinations(features, 3)
+    )

@@ -1,0 +1,96 @@
+import pytest
+import torch
+from harness import agree, assert_one_graph, repairs_of, tensors
+from torch import nn
+
+from torchweld.engine.api import summarize
+
+
+def test_wrong_path_neither_indexes_out_of_bounds_nor_divides_by_zero():
+    def program(ids, divisor):
+        if (ids < 5).all() and (divisor != 0).all():
+            return torch.arange(5.0)[ids] + ids // divisor
+        return ids * 0.0
+
+    good, bad = (torch.tensor([1, 4]), torch.tensor([1, 2])), (torch.tensor([1, 10**9]), torch.tensor([0, 2]))
+    compiled = agree(lambda: program, [good] * 3 + [bad], backend="inductor")
+    assert summarize(compiled).misses == 1
+
+
+def test_miss_takes_back_writes_and_random_draws():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(4))
+
+        def forward(self, x):
+            self.total += x.sum(0) + torch.rand(4)
+            x.mul_(2)
+            return x + torch.rand(4) if x.sum() > 0 else x - 1
+
+    calls = [(torch.ones(3, 4) * sign,) for sign in (1, 1, 1, -1, 1, -1, -1, 1, 1)]
+    assert summarize(agree(Model, calls, backend="aot_eager")).misses >= 2
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_number_needed_by_python(backend):
+    def program(x, count):
+        for _ in range(count.sum().item()):
+            x = x.sin() + 1
+        return x
+
+    calls = [(torch.ones(3), torch.tensor([1, n])) for n in (1, 1, 1, 2, 1, 1)]
+    assert summarize(agree(lambda: program, calls, backend=backend)).misses
+
+
+def test_branch_that_keeps_flipping_is_restructured():
+    def program(x):
+        y = x.cos()
+        if x[0, 0] > 0:
+            y = y.exp()
+        else:
+            y = y - 1
+        return y * 2
+
+    generator = torch.Generator().manual_seed(3)
+    compiled = agree(lambda: program, [(torch.randn(3, 4, generator=generator),) for _ in range(40)])
+    assert_one_graph(compiled)
+    assert repairs_of(compiled) == {"restructure"} and "given up" in summarize(compiled).notes[0]
+
+
+def test_layer_drop_keeps_its_stream_and_its_missing_gradients():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first = nn.Linear(4, 4)
+            self.layers = nn.ModuleList(nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Dropout()) for _ in range(3))
+
+        def forward(self, x):
+            self.zero_grad()
+            x = self.first(x)
+            for layer in self.layers:
+                if torch.rand([]) < 0.5:
+                    continue
+                x = x + layer(x)
+            return x
+
+    summary = summarize(agree(Model, tensors((3, 4), rounds=8), train=True, backend="aot_eager"))
+    assert summary.misses == 0 and summary.variants
+
+
+def test_loop_over_the_experts_hit():
+    class Experts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate, self.weights = nn.Linear(4, 3), nn.Parameter(torch.randn(3, 4, 4))
+
+        def forward(self, x):
+            chosen = nn.functional.one_hot(self.gate(x).argmax(-1), 3).T
+            result = torch.zeros_like(x)
+            for expert in chosen.sum(1).nonzero():
+                (rows,) = torch.where(chosen[expert[0]])
+                result.index_add_(0, rows, x[rows] @ self.weights[expert[0]])
+            return result
+
+    calls = [*tensors((60, 4), rounds=3), (torch.ones(60, 4),), *tensors((60, 4), rounds=3)]
+    assert_one_graph(agree(Experts, calls, train=True, backend="aot_eager"))
