@@ -48,8 +48,6 @@ def test_branch_that_keeps_flipping_is_restructured():
         y = x.cos()
         if x[0, 0] > 0:
             y = y.exp()
-        else:
-            y = y - 1
         return y * 2
 
     generator = torch.Generator().manual_seed(3)

@@ -1,12 +1,13 @@
 """From Dynamo's exception to an obstacle with a cause and plain words."""
 
 import re
+from itertools import takewhile
 
 from torchweld.causes import Cause, classify
 from torchweld.engine.graph_call import GraphRaises
 from torchweld.host.cursor import Declined
 from torchweld.host.hooks import raised_by_program
-from torchweld.host.places import Frame
+from torchweld.host.places import Frame, is_infrastructure, is_parallel_machinery
 from torchweld.repairs.base import Obstacle
 from torchweld.repairs.fence import Communication
 
@@ -21,9 +22,16 @@ def diagnose(error: BaseException, frames: tuple[Frame, ...], subclasses: tuple[
         return Obstacle(causes.get(type(ours), Cause.SIDE_EFFECT), reason, getattr(ours, "frames", frames), reason)
     detail = f"{type(error).__name__}: {error}".partition("\nfrom user code:")[0]
     cause = Cause.NOT_A_COMPILE_BUG if raised_by_program(error) else classify(detail)
+    if cause is not Cause.NOT_A_COMPILE_BUG and _in_parallel_wrapper(frames):
+        return Obstacle(Cause.DISTRIBUTED, "a parallel wrapper communicates with other ranks here", frames)
     if cause is Cause.UNKNOWN and frames:
         cause = Cause.UNTRACEABLE_PYTHON
     return Obstacle(cause, _plain(str(error)) or type(error).__name__, frames, detail, subclasses)
+
+
+def _in_parallel_wrapper(frames: tuple[Frame, ...]) -> bool:
+    below_the_user = takewhile(lambda frame: is_infrastructure(frame.file), reversed(frames))
+    return any(is_parallel_machinery(frame.file) for frame in below_the_user)
 
 
 def _chain(error: BaseException | None) -> list[BaseException]:

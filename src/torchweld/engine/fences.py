@@ -1,6 +1,7 @@
 """Running a fenced function: its troubled lines in Python, and all that it calls as regions of their own."""
 
 import inspect
+import re
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -23,6 +24,7 @@ from torchweld.source.definition import COMPREHENSIONS, Definition, definition_o
 
 _MOST_REGIONS = 512
 _MODULE_CALLS = (torch.nn.Module.__call__, modes.call_with_hooks)
+_LEADS_ON = re.compile(r"(?!.*(pre_|post_|hook))\w*forward")
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
@@ -62,9 +64,8 @@ class Fences:
             if frame is obstacle.frame:
                 break
         self._split(region, fn, frozenset(lines))
-        frame = obstacle.frame
-        if frame is not None:
-            self._ledger.note_finding((frame.file, frame.line, Fence.name), fence_finding(obstacle, blocked.reasons))
+        if (guilty := obstacle.frame) is not None:
+            self._ledger.note_finding((guilty.file, guilty.line, Fence.name), fence_finding(obstacle, blocked.reasons))
         elif region.split is None or region.is_root or obstacle.frames:
             place = self.finding_for(fn)
             finding = fence_finding(obstacle, blocked.reasons)
@@ -149,7 +150,7 @@ class Fences:
             return self.new_region(name, code)
         # torch's own wrappers and containers lead on to the user's code. The rest of it does not.
         wrapped = getattr(getattr(function, "__wrapped__", None), "__code__", code)
-        leads_on = "forward" in code.co_name and "hook" not in code.co_name and owner is not None
+        leads_on = _LEADS_ON.fullmatch(code.co_name) and owner is not None
         if "torchweld" in str(function.__globals__.get("__name__")) or modes.uncompiled(function) is not function:
             return None
         return self.new_region(name, wrapped) if leads_on or not is_infrastructure(wrapped.co_filename) else None

@@ -69,6 +69,8 @@ class GraphCall:
         self.graphs = 1
         self.trial: CallCheck | None = None
         self.written: list[int] = []
+        self.repointed: list[int] = []
+        """Inputs whose ``.data`` is assigned."""
         self._unversioned: list[int] = []
         self.draws = False
         self.operators = sum(isinstance(n.meta.get("example_value"), torch.Tensor) for n in graph.graph.nodes if n.args)
@@ -95,6 +97,7 @@ class GraphCall:
             before = [version(value) if isinstance(value, torch.Tensor) else None for value in given]
             _Stepwise(self.graph).run(*given)
             self.written = [position for position, value in enumerate(given) if journal.wrote_to(value)]
+            self.repointed = [position for position, value in enumerate(given) if journal.repointed(value)]
             self._unversioned = [i for i, at in enumerate(self.written) if version(given[at]) == before[at]]
         self.draws, self.operators = journal.drew_random, journal.operators
         size = sum(inputs[position].numel() * inputs[position].element_size() for position in self.written)
@@ -147,7 +150,9 @@ class GraphCall:
             raise Unfit
         trial = self.trial
         if trial is not None and trial.thread == threading.get_ident():
-            return self._outputs(lambda *given: trial.run_graph(self.graph, given, self.written), inputs, ())
+            return self._outputs(
+                lambda *given: trial.run_graph(self.graph, given, self.written, self.repointed), inputs, ()
+            )
         if (self._checked_with or self._zeros) and self.needs_check(inputs):
             raise Unchecked
         tally = self._tally
@@ -155,9 +160,10 @@ class GraphCall:
         run = self.compiled if tally.measuring is None else tally.measuring.around(self)
         if not self._repeatable:
             return run(*inputs)
-        if not self.written:
+        if not (self.written or self.repointed):
             return self._outputs(run, inputs, ())
         saved = [SavedTensor(inputs[position]) for position in self.written]
+        saved += [SavedTensor(inputs[position], values=False) for position in self.repointed]
         outputs = self._outputs(run, inputs, saved)
         # Eager updates running statistics without counting a version, and an earlier call's backward relies on that.
         for index in self._unversioned:

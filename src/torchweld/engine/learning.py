@@ -31,6 +31,7 @@ _MISSES_BEFORE_JUDGING, _TOLERABLE_MISS_RATE = 8, 0.25
 _MOST_SETBACKS = 8
 _MOST_DOUBTS = 2
 _MOST_LAYERS = 128
+_MOST_SET_UPS = 16
 
 
 class _Turn:
@@ -52,7 +53,7 @@ class Learner:
         self._misses: Counter[Entry] = Counter()
         self._relearnt: Counter[Entry] = Counter()
         self._setbacks = 0
-        self._was_blocked = False
+        self._blocked_calls: list[int] = []
         self._suspect: Mismatch | None = None
         self._located: Obstacle | None = None
         self._last_check = self._raised = self._next_search = 0
@@ -128,13 +129,16 @@ class Learner:
             self._raised = self._next_search = 0
             if not self._deserves_patience() or located:
                 self._give_way(call, outcome)
-            self._was_blocked = True
+            self._blocked_calls.append(self._region.calls)
             return answer
         self._give_way(call, outcome)
         return _USE_EAGER if region.split is None else _USE_SPLIT
 
     def _deserves_patience(self) -> bool:
-        return bool(self._region.trusted or self.pending) and not self._was_blocked
+        """Set-up that comes again, as for each new length, is followed by calls that need none."""
+        blocked = self._blocked_calls
+        is_lasting = self._region.calls - 1 in blocked or len(blocked) >= _MOST_SET_UPS
+        return bool(self._region.trusted or self.pending) and not is_lasting
 
     def _observe_first(self, call: Any, eager: Callable[[], Any]) -> Any:
         """Eager answers first. Whatever the program sets up on first use then no longer stands in the trace."""
@@ -153,7 +157,7 @@ class Learner:
     def _run_search(self, call: Any, obstacle: Obstacle | None = None) -> Outcome:
         self.has_searched = True
         self._context.learning_steps += 1
-        outcome = self._search.run(*call, obstacle, self._deserves_patience())
+        outcome = self._search.run(call, obstacle, self._deserves_patience())
         if isinstance(outcome, Variant):
             self.pending.insert(0, outcome)
             if not self._region.is_root:
@@ -279,7 +283,7 @@ class Learner:
         self._context.learning_steps += 1
         self._setbacks += 1
         locator = Locator()
-        self._search.survey(*call, locator)
+        self._search.survey(call, locator)
         answer, frames = locator.follow(eager)
         obstacle = Obstacle(Cause.WRONG_RESULT, f"traced, {mismatch.message}", frames)
         if frames and self._setbacks <= 2:

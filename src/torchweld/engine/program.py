@@ -80,11 +80,13 @@ class Program:
         tally = self.context.tally
         if not profiling.can_count() or tally.measuring is not None:
             return self._root(fn, args, kwargs)
-        self._measured_at, tally.measuring = self._steady_at, _Measurement()
+        tally.measuring, before = _Measurement(), (self.context.learning_steps, self.context.misses)
         try:
             with profiling.counting_operators() as outside:
                 result = self._root(fn, args, kwargs)
-            self._share = _share_of(tally.measuring.graphs, outside[0])
+            # A call that traces or misses runs operators that a steady call does not.
+            if before == (self.context.learning_steps, self.context.misses):
+                self._measured_at, self._share = self._steady_at, _share_of(tally.measuring.graphs, outside[0])
         finally:
             tally.measuring = None
         return result

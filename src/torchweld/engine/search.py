@@ -25,6 +25,7 @@ from torchweld.observe.streams import random_streams_kept
 from torchweld.plan.entry import Entry
 from torchweld.repairs import REPAIRS
 from torchweld.repairs.base import Attempt, Memory, Obstacle, Repair
+from torchweld.repairs.configure import Configure
 from torchweld.repairs.twins import Twins
 
 _MOST_TRACES = 80
@@ -47,6 +48,8 @@ class TooSmall:
     """There is nothing worth compiling."""
 
 
+Call = tuple[Any, Any, Any]
+"""A function, its arguments and its keyword arguments."""
 Outcome = Variant | Blocked | TooSmall
 
 
@@ -71,7 +74,7 @@ class Search:
         self._rejected.add(entry)
         self._context.ledger.withdraw(entry)
 
-    def run(self, fn: Any, args: Any, kwargs: Any, obstacle: Obstacle | None = None, patient: bool = False) -> Outcome:
+    def run(self, call: Call, obstacle: Obstacle | None = None, patient: bool = False) -> Outcome:
         """``obstacle``: a place that traces, but wrongly, and must be answered before anything is compiled.
         ``patient``: leave lazy set-up to the eager call that follows.
         """
@@ -84,14 +87,14 @@ class Search:
             unobserved(),
         ):
             try:
-                return self._run(lambda entries: self._trace(fn, args, kwargs, entries), obstacle, patient)
+                return self._run(lambda entries: self._trace(call, entries), obstacle, patient)
             finally:
                 self._context.ledger.seconds += time.monotonic() - start
 
-    def survey(self, fn: Any, args: Any, kwargs: Any, listener: Listener) -> None:
+    def survey(self, call: Call, listener: Listener) -> None:
         """Trace for a listener's sake, and compile nothing."""
         with modes_kept(), unobserved():
-            self._trace(fn, args, kwargs, self._last_entries, listener)
+            self._trace(call, self._last_entries, listener)
 
     def _run(self, trace: Callable[[list[Entry]], Outcome], obstacle: Obstacle | None, patient: bool) -> Outcome:
         ledger = self._context.ledger
@@ -108,8 +111,8 @@ class Search:
                 outcome = trace(entries)
                 continue
             reasons, hopeless = [], set[str]()
-            if patient and outcome.obstacle.cause is Cause.LAZY_INITIALIZATION:
-                break
+            if patient and outcome.obstacle.cause in (Cause.LAZY_INITIALIZATION, Cause.ACTIVATION_CHECKPOINT):
+                hopeless = {repair.name for repair in REPAIRS if repair is not Configure}
             for entry in self._proposals(outcome.obstacle, entries, hopeless):
                 self._say(f"torchweld: trying to {entry.repair} in {self._name}")
                 ledger.obstacles[entry] = outcome.obstacle
@@ -141,7 +144,7 @@ class Search:
                 if repair.name not in hopeless:
                     yield entry
 
-    def _trace(self, fn: Any, args: Any, kwargs: Any, entries: list[Entry], survey: Listener | None = None) -> Outcome:
+    def _trace(self, call: Call, entries: list[Entry], survey: Listener | None = None) -> Outcome:
         context = self._context
         self._traces += 1
         context.ledger.traces += 1
@@ -161,6 +164,7 @@ class Search:
                 raise
             return built[0]
 
+        fn, args, kwargs = call
         scope = {"fn": fn, "args": args, "kwargs": kwargs, "hoisted": [], "deferred": []}
         listeners = [Twins(attempt, repairs), *repairs, *filter(None, [survey])]
         try:

@@ -373,6 +373,12 @@ class Cursor:
         """How often the graph so far uses an input that requires a gradient."""
         return sum(len(n.users) for n in self._inputs() if getattr(n.meta.get("example_value"), "requires_grad", False))
 
+    def newest_subgraphs(self) -> list[torch.fx.GraphModule]:
+        """The bodies of the higher-order operator that was traced last."""
+        nodes = reversed(self._output.current_tracer.graph.nodes)
+        newest = next(node for node in nodes if isinstance(node.target, torch._ops.HigherOrderOperator))
+        return [self._output.get_submodule(part.target) for part in newest.all_input_nodes if part.op == "get_attr"]
+
     def _inputs(self) -> list[torch.fx.Node]:
         return self._output.root_tracer.graph.find_nodes(op="placeholder")
 

@@ -17,6 +17,7 @@ from torch._dynamo.output_graph import SubgraphTracer
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.variables import user_defined
 from torch._dynamo.variables.builder import VariableBuilder
+from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 
 from torchweld.host.cursor import Cursor, Scope, Value, is_tensor, source_name, symbolic_integer
@@ -128,7 +129,9 @@ class Hooks:
             (translator, "_load_attr", self._attribute),
             (symbolic_convert.InliningInstructionTranslator, "__init__", self._inline),
             (ShapeEnv, "evaluate_expr", self._guard),
+            (symbolic_shapes, "compute_unbacked_bindings", self._bindings),
             (VariableBuilder, "_wrap", self._input),
+            (VariableBuilder, "wrap_module", _sharded_module),
             (SubgraphTracer, "create_node", self._new_node),
             (SideEffects, "check_allowed_side_effect", self._side_effect),
             # A SimpleNamespace sets and gets attributes as any object does, through slots of its own.
@@ -240,6 +243,16 @@ class Hooks:
         require(sympy.Eq(expression, value) if fact is None else fact, "assumed by torchweld")
         return value
 
+    def _bindings(self, compute: Any, shapes: Any, *rest: Any, **options: Any) -> Any:
+        """A number that is read and tested inside a subgraph does not come out of it, and need not."""
+        try:
+            return compute(shapes, *rest, **options)
+        except getattr(symbolic_shapes, "PendingUnbackedSymbolNotFound", ()):
+            newest = self._current and next(iter(reversed(self._current.output.current_tracer.graph.nodes)), None)
+            if not isinstance(getattr(newest, "target", None), torch._ops.HigherOrderOperator):
+                raise
+        return None
+
     def _input(self, wrap: Any, builder: Any, value: Any) -> Value:
         is_ours = type(value) is int and self._current is not None
         if is_ours and self._ask("integer", self.cursor(self._current), source_name(builder.source), value):
@@ -254,6 +267,18 @@ class Hooks:
         if tx is not None and self.cursor(tx).in_subgraph and getattr(item, "source", None) is not None:
             self._ask("writes_from_subgraph", self.cursor(tx))
         return check(effects, item)
+
+
+def _sharded_module(wrap: Any, builder: Any, module: torch.nn.Module) -> Value:
+    """Inside an FSDP unit the weights are ordinary tensors, whether or not they are the original parameters."""
+    state = vars(module)
+    if state.get("_fsdp_use_orig_params") is not False:
+        return wrap(builder, module)
+    state["_fsdp_use_orig_params"] = True
+    try:
+        return wrap(builder, module)
+    finally:
+        state["_fsdp_use_orig_params"] = False
 
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)

@@ -18,6 +18,7 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 _transform = torch._C._functorch.peek_interpreter_stack
 _jit_tracing = torch._C._is_tracing
 _saved_tensor_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+_hooks_allowed = getattr(torch._C._autograd, "_saved_tensors_hooks_is_enabled", lambda: True)
 _HAS_STANCES = hasattr(eval_frame, "_stance")
 _CHECKPOINT_FILE = torch.utils.checkpoint.__file__
 
@@ -88,9 +89,7 @@ def in_backward() -> bool:
 def unobserved() -> Iterator[None]:
     """Keep what is done here from an outer checkpoint, which counts the tensors that are saved."""
     with ExitStack() as stack:
-        if torch._C._autograd._saved_tensors_hooks_is_enabled() and (
-            _saved_tensor_hooks is None or _saved_tensor_hooks(False) is not None
-        ):
+        if _hooks_allowed() and (_saved_tensor_hooks is None or _saved_tensor_hooks(False) is not None):
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved))
         yield
 

@@ -64,7 +64,8 @@ class Oracle:
     def redraw(self, output: Any, node: Node, times: int) -> list[Any]:
         """Other values that a node can take, where it comes from random draws and from no data. Else nothing."""
         self._advance(output)
-        chain, pending = {}, [node]
+        chain: dict[Node, None] = {}
+        pending = [node]
         while pending and len(chain) < _LONGEST_CHANCE:
             if (part := pending.pop()) not in chain:
                 chain[part] = None

@@ -52,6 +52,11 @@ def is_infrastructure(file: str) -> bool:
     return file.startswith(_LIBRARY.replace("\\", "/")) and "-packages" not in file
 
 
+def is_parallel_machinery(file: str) -> bool:
+    """The part of torch that shards, replicates and communicates."""
+    return is_infrastructure(file) and bool(re.search(r"torch[\\/](distributed[\\/]fsdp|nn[\\/]parallel)[\\/]", file))
+
+
 def users_frame(frames: tuple[Frame, ...]) -> Frame | None:
     """The innermost frame that belongs to the user or to a library built on torch."""
     theirs = [frame for frame in frames if not is_infrastructure(frame.file)]

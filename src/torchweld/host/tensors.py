@@ -1,5 +1,6 @@
 """Private tensor and dispatcher state."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -86,11 +87,17 @@ class OperatorWatch(TorchDispatchMode):
     def before(self, name: str, written: list[torch.Tensor], random: bool) -> None:
         raise NotImplementedError
 
+    def before_repointing(self, tensor: torch.Tensor) -> None:
+        """``tensor`` is about to be given other memory, which leaves the values in its present memory alone."""
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         schema = getattr(func, "_schema", None)
         if schema is None:
             return self._higher_order(func, args, kwargs)
+        if schema.name == "aten::set_":
+            self.before_repointing(args[0])
+            return func(*args, **kwargs)
         written = []
         for position, argument in enumerate(schema.arguments):
             if (argument.alias_info and argument.alias_info.is_write) or argument.name in _UNDECLARED_WRITES:
@@ -103,17 +110,30 @@ class OperatorWatch(TorchDispatchMode):
         return func(*args, **kwargs)
 
     def _higher_order(self, func: Any, args: Any, kwargs: Any) -> Any:
-        def watched(body: Callable[..., Any]) -> Callable[..., Any]:
-            def run(*inputs: Any) -> Any:
-                with self:
-                    return body(*inputs)
-
-            return run
-
-        name = func.name()
-        if "triton" in name:
-            # A kernel may write to any of its arguments.
-            self.before(name, [leaf for leaf in flatten(kwargs)[0] if isinstance(leaf, torch.Tensor)], False)
-        elif name in ("cond", "while_loop"):
-            args = [watched(value) if isinstance(value, torch.fx.GraphModule) else value for value in args]
+        name, leaves = func.name(), flatten((args, kwargs))[0]
+        bodies = [leaf for leaf in leaves if isinstance(leaf, torch.fx.GraphModule)]
+        # What happens inside is out of sight, so any operand may be written unless the bodies show otherwise.
+        may_write = "triton" in name or any(map(may_write_in_place, bodies))
+        draws = any(_DRAWS.search(str(node.target)) for node in _nodes(bodies))
+        self.before(name, [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)] if may_write else [], draws)
         return func(*args, **kwargs)
+
+
+_IN_PLACE = re.compile(
+    r"[^_]_(\.\w+)?$|^i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor)$|setitem|(batch|instance)_norm"
+)
+_DRAWS = re.compile("rand|dropout|bernoulli|multinomial|normal|uniform|sealed_")
+
+
+def _nodes(graphs: list[torch.fx.GraphModule]) -> list[torch.fx.Node]:
+    parts = [part for graph in graphs for part in graph.modules() if isinstance(part, torch.fx.GraphModule)]
+    return [node for part in parts for node in part.graph.nodes if node.op.startswith("call")]
+
+
+def may_write_in_place(graph: torch.fx.GraphModule) -> bool:
+    for node in _nodes([graph]):
+        if getattr(getattr(node.target, "_schema", None), "is_mutable", False) or node.kwargs.get("out") is not None:
+            return True
+        if node.kwargs.get("inplace") or _IN_PLACE.search(str(getattr(node.target, "__name__", node.target))):
+            return True
+    return False

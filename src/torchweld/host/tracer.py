@@ -33,11 +33,13 @@ def {name}(fn, args, kwargs, hoisted, deferred):
     return fn(*args, **kwargs)
 """
 _ENTRY_FILE = "<torchweld entry>"
+_SETTINGS = frozenset(vars(config)["_config"])
 
 _ALWAYS = {
     "capture_scalar_outputs": True,
     "capture_dynamic_output_shape_ops": True,
     "skip_nnmodule_hook_guards": False,  # A hook that is added later must run.
+    "skip_fsdp_guards": False,  # Layers share variants, and a buffer may be replaced.
     "use_numpy_random_stream": True,  # Traced NumPy draws would come from torch's stream.
     "optimize_ddp": False,
     "suppress_errors": False,
@@ -175,7 +177,7 @@ class _Changes(Listener):
 
 def supported(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Those of Dynamo's settings that this release has."""
-    return {name: value for name, value in settings.items() if name in config._config}
+    return {name: value for name, value in settings.items() if name in _SETTINGS}
 
 
 def default_backend() -> Any:
@@ -183,7 +185,7 @@ def default_backend() -> Any:
 
 
 def recompile_limit_setting() -> int:
-    return int(config.recompile_limit if "recompile_limit" in config._config else config.cache_size_limit)
+    return int(config.recompile_limit if "recompile_limit" in _SETTINGS else config.cache_size_limit)
 
 
 def can_trace() -> bool:

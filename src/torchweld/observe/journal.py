@@ -14,18 +14,20 @@ class SavedTensor:
 
     __slots__ = ("_memory", "_values", "_version", "tensor")
 
-    def __init__(self, tensor: torch.Tensor) -> None:
+    def __init__(self, tensor: torch.Tensor, values: bool = True) -> None:
+        """Without ``values``, only which memory the tensor stands on is saved."""
         self.tensor, self._version = tensor, version(tensor)
         with plain_tensors():
-            self._memory = tensor.detach()
-            self._values = _without_repeats(self._memory).clone()
+            self._memory = tensor.data
+            self._values = _without_repeats(self._memory).clone() if values else None
 
     def restore_version(self) -> None:
         set_version(self.tensor, self._version)
 
     def restore(self) -> None:
         with plain_tensors(), torch.inference_mode(self.tensor.is_inference()), torch.no_grad():
-            _without_repeats(self._memory).copy_(self._values)
+            if self._values is not None:
+                _without_repeats(self._memory).copy_(self._values)
             if storage_key(self.tensor) != storage_key(self._memory) or self.tensor.shape != self._memory.shape:
                 self.tensor.data = self._memory
         self.restore_version()
@@ -47,6 +49,7 @@ class WriteJournal(OperatorWatch):
         super().__init__()
         self._watched: dict[int, list[torch.Tensor]] = {}
         self._saved: dict[int, SavedTensor] = {}
+        self._repointed: dict[int, SavedTensor] = {}
         self.operators = 0
         self.drew_random = False
         for value in watched:
@@ -64,16 +67,24 @@ class WriteJournal(OperatorWatch):
                 if id(tensor) not in self._saved:
                     self._saved[id(tensor)] = SavedTensor(tensor)
 
+    def before_repointing(self, tensor: torch.Tensor) -> None:
+        if any(tensor is watched for watched in self._watched.get(storage_key(tensor), ())):
+            self._repointed.setdefault(id(tensor), SavedTensor(tensor, values=False))
+
+    def repointed(self, value: object) -> bool:
+        return id(value) in self._repointed
+
     @property
     def written(self) -> list[torch.Tensor]:
-        return [saved.tensor for saved in self._saved.values()]
+        return [saved.tensor for saved in (*self._saved.values(), *self._repointed.values())]
 
     def wrote_to(self, value: object) -> bool:
         return id(value) in self._saved
 
     def restore(self) -> None:
-        for saved in reversed(self._saved.values()):
+        for saved in reversed([*self._repointed.values(), *self._saved.values()]):
             saved.restore()
+        self._repointed.clear()
         self._saved.clear()
 
 

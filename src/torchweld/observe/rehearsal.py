@@ -48,16 +48,17 @@ class _Stopped(BaseException):
 class _Tensors:
     """Watches the tensors that a piece can reach, as they come to light."""
 
-    def __init__(self, reached: Snapshot, skip: int) -> None:
+    def __init__(self, reached: Snapshot, scratch: Sequence[torch.Tensor]) -> None:
         self.journal = WriteJournal()
-        self._reached, self._count = reached, skip
+        self._reached, self._count, self._scratch = reached, 0, set(map(id, scratch))
         self._memory: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def catch_up(self) -> None:
         for tensor, _ in self._reached.tensors[self._count :]:
-            self.journal.watch(tensor)
-            with plain_tensors():
-                self._memory.append((tensor, tensor.data))
+            if id(tensor) not in self._scratch:
+                self.journal.watch(tensor)
+                with plain_tensors():
+                    self._memory.append((tensor, tensor.data))
         self._count = len(self._reached.tensors)
 
     def put_back(self) -> bool:
@@ -71,11 +72,21 @@ class _Tensors:
         return changed
 
 
-def rehearse(piece: Callable[..., Any], inputs: Sequence[Any], *, foreign: bool, keep_draws: bool = False) -> Rehearsal:
-    """Run a piece that must change nothing but random streams. ``foreign`` lets it call unknown native code."""
+def rehearse(
+    piece: Callable[..., Any],
+    inputs: Sequence[Any],
+    *,
+    foreign: bool,
+    scratch: Sequence[torch.Tensor] = (),
+    keep_draws: bool = False,
+) -> Rehearsal:
+    """Run a piece that must change nothing but random streams and the ``scratch`` tensors.
+
+    ``foreign`` lets it call unknown native code.
+    """
     reached, streams = Snapshot(inputs), RandomState()
     stopped: list[str] = []
-    tensors = _Tensors(reached, skip=len(reached.tensors) if foreign else 0)
+    tensors = _Tensors(reached, scratch)
 
     def watch(frame: FrameType, event: str, native: Any) -> None:
         if event == "call":

@@ -20,7 +20,7 @@ from torchweld.host.tensors import version
 
 _LIMIT = 500_000
 _ATOMS = {int, float, bool, str, bytes, complex, type(None), torch.dtype, torch.device, torch.Size, slice, range}
-_STEPPERS = (type(iter([])), type(iter(())), type(iter(range(0))))
+_STEPPERS: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))))
 _CHANNELS = (io.IOBase, socket.socket, queue.Queue, queue.SimpleQueue, Iterator)
 _FOREIGN = (ctypes.CDLL, ctypes._CFuncPtr)  # type: ignore[attr-defined]
 _EMPTY = object()

@@ -119,7 +119,7 @@ def finding_at(
 
 def where(cursor: Cursor) -> tuple[Frame | None, Site | None]:
     frame = users_frame(cursor.frames(with_variables=False))
-    return frame, frame and site_of(frame.code, frame.namespace, frame.line)
+    return frame, site_of(frame.code, frame.namespace, frame.line) if frame else None
 
 
 def in_backward(cursor: Cursor) -> bool:

@@ -70,7 +70,7 @@ class Configure(Repair):
             if name != _STATE_UNDER_CHECKPOINT:
                 obstacle = attempt.obstacles.get(entry)
                 message = obstacle.message if obstacle else "the plan asks for this switch"
-                attempt.record(entry, obstacle and obstacle.frame, message, SWITCHES[name].action)
+                attempt.record(entry, obstacle.frame if obstacle else None, message, SWITCHES[name].action)
 
     @classmethod
     def propose(cls, obstacle: Obstacle) -> Iterator[Entry]:

@@ -10,6 +10,7 @@ import torch
 from torchweld.causes import Cause
 from torchweld.host.control_flow import branch, loop
 from torchweld.host.cursor import Cursor, Declined, Value
+from torchweld.host.tensors import may_write_in_place
 from torchweld.plan.entry import Entry
 from torchweld.repairs import rephrasings
 from torchweld.repairs.base import Attempt, Obstacle, Repair, where
@@ -54,6 +55,8 @@ class Restructure(Repair):
             raise Declined("on the path that leaves it alone, the result would no longer be the argument itself")
         parameters = cursor.inputs_with_gradients()
         result = cursor.call(loop if entry.get("form") == LOOP else branch, *functions, carried)
+        if any(map(may_write_in_place, cursor.newest_subgraphs())):
+            raise Declined("one of its paths changes a tensor in place")
         if torch.is_grad_enabled() and cursor.inputs_with_gradients() != parameters:
             raise Declined("a parameter on a path that is not taken would get a gradient of zeros, not None")
         tensors += [value for value in cursor.items(result) if cursor.kind(value) == "tensor"]

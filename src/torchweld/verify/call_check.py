@@ -53,11 +53,15 @@ class CallCheck:
             if not self._before.add_written(target):
                 raise CannotTakeBack(f"the call advances a {type(target).__name__}")
 
-    def run_graph(self, graph: Callable[..., Any], inputs: Sequence[Any], written: Iterable[int]) -> Any:
+    def run_graph(
+        self, graph: Callable[..., Any], inputs: Sequence[Any], written: Iterable[int], repointed: Iterable[int]
+    ) -> Any:
         self.inputs = inputs
         self._before.add(inputs)
         self._saved = [SavedTensor(inputs[position]) for position in written]
-        return graph(*stand_ins(inputs)[0])
+        given = stand_ins(inputs)[0]
+        self._written = [(inputs[position], given[position]) for position in repointed]
+        return graph(*given)
 
     def trial(self, run: Callable[[], Any]) -> Any:
         """Run, remember all that happened, and take it back."""
@@ -66,7 +70,7 @@ class CallCheck:
             with modes_kept(), unobserved():
                 self._result = run()
             with plain_tensors():
-                self._written = [(saved.tensor, saved.tensor.detach().clone()) for saved in self._saved]
+                self._written += [(saved.tensor, saved.tensor.detach().clone()) for saved in self._saved]
             self._streams = RandomState()
         finally:
             # Another thread's changes are not ours to undo.

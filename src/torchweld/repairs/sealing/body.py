@@ -57,7 +57,7 @@ def take_apart(result: Any, tensors: Sequence[torch.Tensor]) -> tuple[TreeSpec, 
 
 def layout_of(tensor: torch.Tensor) -> Layout:
     dims = range(tensor.dim())
-    order = tuple(dims) if tensor.is_contiguous() else tuple(sorted(dims, key=lambda dim: -tensor.stride(dim)))
+    order = tuple(dims) if tensor.is_contiguous() else tuple(sorted(dims, key=lambda dim: -tensor.stride()[dim]))
     return Layout(tensor.dtype, tensor.device, order)
 
 

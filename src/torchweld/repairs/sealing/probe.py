@@ -9,7 +9,10 @@ import torch
 from torchweld.host.cursor import Declined
 from torchweld.host.tensors import TreeSpec, copy_with_layout, storage_key
 from torchweld.observe.rehearsal import Rehearsal, rehearse
+from torchweld.observe.snapshot import Snapshot
 from torchweld.repairs.sealing.body import Builder, Leaf, shares_memory, take_apart
+
+_OTHER_TENSOR = "it can reach a tensor that is not among its arguments"
 
 
 @dataclass(frozen=True)
@@ -31,13 +34,17 @@ def probe(
     def run() -> Probe:
         copies = [copy_with_layout(t).requires_grad_(wants) for t, wants in zip(tensors, wants_gradient, strict=True)]
         with torch.set_grad_enabled(any(wants_gradient)):
-            rehearsal = rehearse(piece, [build(copies, numbers) for build in builders], foreign=True)
+            inputs = [build(copies, numbers) for build in builders]
+            # Native code could write to such a tensor through a pointer, where no journal sees it.
+            if any(all(tensor is not copy for copy in copies) for tensor, _ in Snapshot(inputs).tensors):
+                raise Declined(_OTHER_TENSOR)
+            rehearsal = rehearse(piece, inputs, foreign=True, scratch=copies)
         structure, leaves, outputs = take_apart(rehearsal.result, copies)
         if shares_memory(outputs, copies):
             raise Declined("its result is a view of an argument")
         given = {storage_key(copy) for copy in copies}
         if any(storage_key(tensor) not in given for tensor, _ in rehearsal.reached.tensors):
-            raise Declined("it can reach a tensor that is not among its arguments")
+            raise Declined(_OTHER_TENSOR)
         written = [not _identical(copy, tensor) for copy, tensor in zip(copies, tensors, strict=True)]
         return Probe(rehearsal, structure, leaves, outputs, written)
 

@@ -1,0 +1,73 @@
+"""Ctrl-C during a search or a trial leaves things as they are between two eager calls."""
+
+import copy
+import threading
+
+import pytest
+import torch
+from harness import assert_same, native_copy, seed, streams
+from torch import nn
+
+import torchweld
+from torchweld.engine.graph_call import GraphCall
+from torchweld.host.backends import Backend
+from torchweld.host.cursor import Cursor
+from torchweld.observe import rehearsal
+from torchweld.verify.call_check import CallCheck
+from torchweld.verify.graph_check import GraphCheck
+
+STAGES = {
+    "trace": (Cursor, "kind"),
+    "values": (Cursor, "real"),
+    "rehearsal": (rehearsal, "_entering"),
+    "first run": (GraphCall, "learn"),
+    "compile": (Backend, "compile"),
+    "graph check": (GraphCheck, "verdict"),
+    "trial": (CallCheck, "run_graph"),
+}
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.calls = nn.BatchNorm1d(4), 0
+
+    def forward(self, x):
+        self.calls += 1
+        y = self.norm(x) + torch.rand(4)
+        with torch.no_grad():
+            y = native_copy(y)
+        return y * 2 if y.isfinite().all() else y
+
+
+def settings():
+    return torch.is_grad_enabled(), torch._dynamo.config.save_config(), threading.active_count()
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_interrupt(stage, monkeypatch):
+    model = Model()
+    compiled = torchweld.compile(model, backend="eager")
+    compiled(torch.randn(3, 4))
+    reference, x, before = copy.deepcopy(model), torch.randn(5, 4), settings()
+    owner, name = STAGES[stage]
+    original = getattr(owner, name)
+
+    def interrupted(*args, **kwargs):
+        original(*args, **kwargs)
+        raise KeyboardInterrupt
+
+    seed(1)
+    untouched = streams()
+    seed(1)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(owner, name, interrupted)
+        compiled(x)
+    assert (streams(), settings()) == (untouched, before)
+    for number in range(4):
+        assert_same((model.calls, list(model.buffers())), (reference.calls, list(reference.buffers())))
+        seed(number)
+        got = compiled(x)
+        seed(number)
+        assert_same(got, reference(x))
+    assert torchweld.report(compiled).to_dict()["graphs_per_call"] == 1
