@@ -293,3 +293,15 @@ def test_nothing_is_kept_alive():
     gc.collect()
     gc.collect()
     assert weight() is None
+
+
+def test_program_that_fits_only_when_compiled_runs_unchecked():
+    def program(x):
+        return (x[:, None] + x[None, :] + torch.zeros(1 << 50, 1, 1))[0].sin()
+
+    def fusing(graph, inputs):
+        return lambda x: [(x[:, None] + x[None, :]).sin()]
+
+    compiled = torchweld.compile(program, backend=fusing)
+    assert_same(warm(compiled, X[0]), (X[0][:, None] + X[0][None, :]).sin())
+    assert "eager runs out of memory" in summarize(compiled).unchecked[0]

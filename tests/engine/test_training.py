@@ -134,3 +134,25 @@ def test_inference_mode():
         for (x,) in tensors((3, 4), rounds=4):
             assert_same(compiled(x), net(x))
     assert_one_graph(compiled)
+
+
+def test_a_head_that_the_loss_ignores_gets_no_gradient():
+    class TwoHeads(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.trunk, self.used, self.ignored = nn.Linear(4, 4), nn.Linear(4, 2), nn.Linear(4, 2)
+
+        def forward(self, x):
+            h = self.trunk(x).tanh()
+            return self.used(h).sin(), self.ignored(h).cos()
+
+    model = TwoHeads()
+    compiled = torchweld.compile(model, backend="aot_eager")
+    for heads in (1, 1, 1, 2, 1):
+        gradients = []
+        for function in (compiled, model):
+            model.zero_grad()
+            sum(output.sum() for output in function(torch.ones(3, 4))[:heads]).backward()
+            gradients.append([parameter.grad for parameter in model.parameters()])
+        assert_same(*gradients)
+    assert_one_graph(compiled)

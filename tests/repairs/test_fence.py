@@ -11,7 +11,7 @@ from torch import nn
 import torchweld
 from torchweld.engine.api import summarize
 
-CALLS = tensors((3, 4), rounds=5)
+CALLS = tensors((3, 4), rounds=8)
 
 
 @torch.compiler.disable

@@ -19,6 +19,7 @@ from torchweld.host.modes import uncompiled
 from torchweld.host.tracer import default_backend, recompile_limit_setting
 
 _torch_compile = torch.compile
+_collections: list[list[Program]] = []
 
 
 def compile(
@@ -70,7 +71,10 @@ def weld(model: Any, settings: Settings) -> Any:
     if not callable(model):
         raise TypeError(f"torchweld.compile takes a module or a function, not a {type(model).__name__}")
     model = uncompiled(unwelded(model))
-    return weld_module(model, settings) if isinstance(model, torch.nn.Module) else weld_function(model, settings)
+    compiled = weld_module(model, settings) if isinstance(model, torch.nn.Module) else weld_function(model, settings)
+    for programs in _collections:
+        programs.append(_program(compiled))
+    return compiled
 
 
 def freeze(compiled: Any) -> None:
@@ -98,9 +102,7 @@ def adopt_torch_compile(plan: os.PathLike[str] | str | None = None) -> Iterator[
     def adopted(model: Any, **options: Any) -> Any:
         name = options.pop("name", None) or name_of(unwelded(model))
         names[name] += 1
-        compiled = compile(model, **options, plan=plan, name=name if names[name] == 1 else f"{name}#{names[name]}")
-        programs.append(_program(compiled))
-        return compiled
+        return compile(model, **options, plan=plan, name=name if names[name] == 1 else f"{name}#{names[name]}")
 
     def stand_in(model: Any = None, **options: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -112,7 +114,9 @@ def adopt_torch_compile(plan: os.PathLike[str] | str | None = None) -> Iterator[
         return functools.partial(adopted, **options) if model is None else adopted(model, **options)
 
     torch.compile = stand_in
+    _collections.append(programs)
     try:
         yield lambda: [program.summary() for program in programs if program.context.calls]
     finally:
         torch.compile = before
+        _collections.pop()

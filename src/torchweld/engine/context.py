@@ -17,6 +17,8 @@ class Context:
     fullgraph: bool = False
     most_variants: int = 8
     frozen: bool = False
+    eager_is_too_large: bool = False
+    """Eager has run out of memory, so nothing can be compared with it."""
     refused: set[tuple[str, Site | None]] = field(default_factory=set)
     """Repairs that no region may use."""
     tally: Tally = field(default_factory=Tally)

@@ -14,10 +14,10 @@ from torch.utils.checkpoint import checkpoint
 from torchweld.causes import Cause, Finding
 from torchweld.engine.context import Context
 from torchweld.engine.region import Region
-from torchweld.engine.search import Blocked
 from torchweld.host import modes
 from torchweld.host.places import is_infrastructure
 from torchweld.plan.entry import Entry
+from torchweld.repairs.base import Obstacle
 from torchweld.repairs.fence import Fence, fence_finding
 from torchweld.source import splitting
 from torchweld.source.definition import COMPREHENSIONS, Definition, definition_of
@@ -48,9 +48,8 @@ class Fences:
 
     # Putting a fence up
 
-    def put_up(self, region: Region, fn: Any, blocked: Blocked) -> None:
+    def put_up(self, region: Region, fn: Any, obstacle: Obstacle, reasons: list[str]) -> None:
         """Split ``region``, and note where each function on the way to the obstacle must be split."""
-        obstacle = blocked.obstacle
         lines: set[int] = set()
         function = _function_of(fn)
         for frame in obstacle.frames:
@@ -65,10 +64,10 @@ class Fences:
                 break
         self._split(region, fn, frozenset(lines))
         if (guilty := obstacle.frame) is not None:
-            self._ledger.note_finding((guilty.file, guilty.line, Fence.name), fence_finding(obstacle, blocked.reasons))
+            self._ledger.note_finding((guilty.file, guilty.line, Fence.name), fence_finding(obstacle, reasons))
         elif region.split is None or region.is_root or obstacle.frames:
             place = self.finding_for(fn)
-            finding = fence_finding(obstacle, blocked.reasons)
+            finding = fence_finding(obstacle, reasons)
             finding.file, finding.line, finding.function = place.file, place.line, place.function
             self._ledger.note_finding((finding.file, finding.line, Fence.name), finding)
 
@@ -98,7 +97,7 @@ class Fences:
                 region.split = _SplitFunction(
                     self, definition, lines, not is_infrastructure(definition.code.co_filename)
                 )
-            except (SyntaxError, ValueError):
+            except (SyntaxError, ValueError, KeyError, RecursionError):
                 region.is_settled = True
         else:
             region.is_settled = True

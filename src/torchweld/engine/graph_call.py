@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from torchweld.engine import unused_gradients
 from torchweld.host.graph_inputs import has_own_behaviour, python_floats
 from torchweld.host.modes import is_checkpoint_signal, modes_kept, unobserved
 from torchweld.host.places import Frame, frames_of
@@ -72,6 +73,7 @@ class GraphCall:
         self.repointed: list[int] = []
         """Inputs whose ``.data`` is assigned."""
         self._unversioned: list[int] = []
+        self._reach: unused_gradients.Reach = {}
         self.draws = False
         self.operators = sum(isinstance(n.meta.get("example_value"), torch.Tensor) for n in graph.graph.nodes if n.args)
         self.plain_operators = self.sealed_operators = 0
@@ -92,10 +94,10 @@ class GraphCall:
 
     def learn(self, inputs: Sequence[Any], may_miss: bool) -> None:
         """Run the graph once, to see which inputs it writes and whether it draws random numbers."""
-        given = stand_ins(inputs)[0]
+        given, leaves = stand_ins(inputs)
         with modes_kept(), unobserved(), writes_undone(given) as journal:
             before = [version(value) if isinstance(value, torch.Tensor) else None for value in given]
-            _Stepwise(self.graph).run(*given)
+            self._reach = unused_gradients.reach_of(_Stepwise(self.graph).run(*given), leaves)
             self.written = [position for position, value in enumerate(given) if journal.wrote_to(value)]
             self.repointed = [position for position, value in enumerate(given) if journal.repointed(value)]
             self._unversioned = [i for i, at in enumerate(self.written) if version(given[at]) == before[at]]
@@ -106,7 +108,7 @@ class GraphCall:
             self._overlap = self._overlap_of(inputs)
 
     def cannot_repeat(self) -> None:
-        """The graph communicates, so eager cannot answer once it has started."""
+        """The graph communicates, or eager does not fit in memory, so eager cannot answer once it has started."""
         self._repeatable = False
 
     def writes_into_autograd(self, inputs: Sequence[Any]) -> bool:
@@ -127,6 +129,9 @@ class GraphCall:
         zeros = [position for position, value in enumerate(inputs or ()) if is_all_zeros(value)]
         self._zeros = {at: (weakref.ref(inputs[at]), version(inputs[at])) for at in zeros} if inputs else {}
         return bool(zeros)
+
+    def stop_watching(self) -> None:
+        self._checked_with, self._zeros = {}, {}
 
     def needs_check(self, inputs: Sequence[Any]) -> bool:
         for position, (tensor, seen) in self._zeros.items():
@@ -173,6 +178,8 @@ class GraphCall:
     def _outputs(self, run: Callable[..., Any], inputs: Sequence[Any], saved: Sequence[SavedTensor]) -> Any:
         try:
             outputs = run(*inputs)
+            if self._reach:
+                unused_gradients.watch(self._reach, inputs, outputs)
             if not self._has_status:
                 return outputs
             if status := outputs[-1].tolist():

@@ -97,10 +97,10 @@ class Program:
     def summary(self) -> Summary:
         context, ledger, root = self.context, self.context.ledger, self._root
         regions = [self._describe(region) for region in self._fences.regions if region.calls or region is root]
-        waiting = [variant for region in self._fences.regions for variant in region.learner.pending]
-        newest = next(iter([*root.trusted, *root.learner.pending]), None)
+        waiting = [variant for region in self._fences.regions for variant in region.learner.variants.pending]
+        newest = next(iter([*root.trusted, *root.learner.variants.pending]), None)
         graphs, share = self._graphs_per_call, self._share
-        if root.split is None and newest is not None and newest.graph is not None:
+        if root.split is None and newest is not None:
             graphs, share = graphs or newest.graph.graphs, _share_of([newest.graph], 0)
         elif root.split is None:
             graphs, share = (0, 0.0) if context.calls and root.is_settled else (None, None)
@@ -127,10 +127,10 @@ class Program:
         )
 
     def _describe(self, region: Region) -> RegionSummary:
-        variants = [*region.trusted, *region.learner.pending]
+        variants = [*region.trusted, *region.learner.variants.pending]
         state = "split" if region.split else "compiled" if region.trusted else "unchecked" if variants else "eager"
         code = self._fences.places.get(region)
-        operators = max((variant.graph.operators for variant in variants if variant.graph), default=0)
+        operators = max((variant.graph.operators for variant in variants), default=0)
         file, line = (code.co_filename, code.co_firstlineno) if code else (None, None)
         return RegionSummary(region.name, file, line, state, len(variants), operators)
 

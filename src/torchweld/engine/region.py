@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
+from torchweld.engine.calls import SPLIT, Call
 from torchweld.engine.context import Context
-from torchweld.engine.learning import Learner
+from torchweld.engine.learning import UNANSWERED, Learner
 from torchweld.engine.variant import MISSED, UNCHECKED, NoAnswer, Variant
 from torchweld.host.modes import enclosing_checkpoints
 
-_EAGER, _SPLIT = "eager", "split"
 _MOST_PREDICTIONS = 256
 
 
@@ -24,94 +24,92 @@ class Region:
         """Nothing more is learnt here."""
         self.calls = 0
         self.learner = Learner(self, context, fences)
-        self._context = context
-        self._last_served: dict[Any, Variant] = {}
-        self._previous: Variant | None = None
-        self.predicts = False
+        self._spot_checks = bool(context.spot_check_every)
+        self._remembered = _Predictor()
+        self._predictor: _Predictor | None = None
+        """Set only once there is a choice, as asking it takes time."""
 
     def __call__(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        route: list[Any] | None = None
+        route: list[Any] = []
         if torch.is_grad_enabled():
             checkpoints, recomputation = enclosing_checkpoints()
-            if checkpoints:
-                recorded = checkpoints.pop().next(recomputation) if recomputation is not None else None
-                route = [] if recorded is None else recorded
-                for checkpoint in checkpoints:
-                    checkpoint.taken.append(route)
-                if recomputation is not None:
-                    return self._retrace_steps(route, fn, args, kwargs)
+            if recomputation is not None:
+                route = checkpoints.pop().next(recomputation) or route
+            for checkpoint in checkpoints:
+                checkpoint.taken.append(route)
+            if recomputation is not None:
+                return self._retrace_steps(route, fn, args, kwargs)
 
         self.calls += 1
-        due: Variant | None = None
-        missed: list[Variant] = []
-        key = self._key(args, kwargs) if self.predicts else None
-        for variant in self.trusted if key is None else self._likeliest_first(key):
-            if self._context.spot_check_every and self.learner.is_spot_check_due():
-                break
-            if route is not None:
-                route.append(variant)
+        due: list[Variant] = []
+        predictor = self._predictor
+        variants = self.trusted if predictor is None else predictor.ordered(self.trusted, args, kwargs)
+        if self._spot_checks and self.learner.is_spot_check_due():
+            due, variants = variants, []
+        for variant in variants:
+            route.append(variant)
             result = variant(fn, args, kwargs)
             if type(result) is not NoAnswer:
-                if key is not None:
-                    self.remember(variant, key)
+                if predictor is not None:
+                    predictor.served(variant)
                 return result
             if result is MISSED:
-                missed.append(variant)
                 self.learner.note_miss(variant)
-            elif route is not None:
-                route.pop()
+                continue
+            route.pop()
             if result is UNCHECKED:
-                due = variant
+                due = [variant]
                 break
 
-        def eager() -> Any:
-            if route is not None:
-                route.append(_EAGER)
+        if due or not (self.split or self.is_settled):
+            answer = self.learner.answer(Call(fn, args, kwargs, route, missed=list(route)), due)
+            if answer is not UNANSWERED:
+                return answer
+        if self.split is None:
             return fn(*args, **kwargs)
-
-        def split() -> Any:
-            assert self.split is not None
-            if route is not None:
-                route.append(_SPLIT)
-            return self.split(fn, args, kwargs)
-
-        if due is None and self.split is not None:
-            return split()
-        if due is None and self.is_settled:
-            return eager()
-        return self.learner.answer(fn, args, kwargs, eager, split, due, missed)
+        route.append(SPLIT)
+        return self.split(fn, args, kwargs)
 
     def _retrace_steps(self, route: list[Any], fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """A checkpoint's recomputation must save the same tensors as its forward did, and so never searches."""
         for step in route:
-            if step is _SPLIT and self.split is not None:
+            if step is SPLIT and self.split is not None:
                 return self.split(fn, args, kwargs)
             if isinstance(step, Variant) and type(result := step(fn, args, kwargs)) is not NoAnswer:
                 return result
         return fn(*args, **kwargs)
 
-    # Variants that differ only in what they assume pass the same guards. Trying the wrong one first costs a graph.
-
-    def _key(self, args: Any, kwargs: Any) -> tuple[Any, ...]:
-        tensors = [value for value in (*args, *kwargs.values()) if type(value) is torch.Tensor]
-        return tuple([t.shape for t in tensors]), tuple([t.tolist() for t in tensors if t.is_cpu and not t.dim()])
-
-    def _likeliest_first(self, key: tuple[Any, ...]) -> list[Variant]:
-        served = self._last_served
-        likeliest = served.get(key) if key[1] else None
-        likeliest = likeliest or served.get((key[0], self._previous)) or served.get(key[0])
-        trusted = self.trusted
-        if likeliest is None or likeliest not in trusted:
-            return trusted
-        return [likeliest, *(variant for variant in trusted if variant is not likeliest)]
-
-    def remember(self, variant: Variant, key: tuple[Any, ...]) -> None:
-        if len(self._last_served) > _MOST_PREDICTIONS:
-            self._last_served.clear()
-        self._last_served.update(dict.fromkeys([key, key[0], (key[0], self._previous)], variant))
-        self._previous = variant
-
-    def served(self, variant: Variant, args: Any, kwargs: Any) -> None:
+    def served(self, variant: Variant, call: Call) -> None:
+        """A check has shown that ``variant`` serves calls like this one."""
         if variant.assumptions:
-            self.remember(variant, self._key(args, kwargs))
-            self.predicts = len(self.trusted) > 1
+            self._remembered.ordered([], call.args, call.kwargs)
+            self._remembered.served(variant)
+            self._predictor = self._remembered if len(self.trusted) > 1 else None
+
+
+class _Predictor:
+    """Variants that differ only in what they assume pass the same guards, and trying a wrong one costs a graph.
+
+    Calls with the same sizes and scalars tend to take the same path, or the one that came next before.
+    """
+
+    def __init__(self) -> None:
+        self._served: dict[Any, Variant] = {}
+        self._keys: list[Any] = []
+        self._previous: Variant | None = None
+
+    def ordered(self, variants: list[Variant], args: Any, kwargs: Any) -> list[Variant]:
+        tensors = [value for value in (*args, *kwargs.values()) if type(value) is torch.Tensor]
+        sizes = tuple([tensor.shape for tensor in tensors])
+        scalars = tuple([tensor.tolist() for tensor in tensors if tensor.is_cpu and not tensor.dim()])
+        self._keys = [*[(sizes, scalars)] * bool(scalars), (sizes, self._previous), sizes]
+        for key in self._keys:
+            if (likeliest := self._served.get(key)) is not None and likeliest in variants:
+                return [likeliest, *(variant for variant in variants if variant is not likeliest)]
+        return variants
+
+    def served(self, variant: Variant) -> None:
+        if len(self._served) > _MOST_PREDICTIONS:
+            self._served.clear()
+        self._served.update(dict.fromkeys(self._keys, variant))
+        self._previous = variant

@@ -88,6 +88,10 @@ class Search:
         ):
             try:
                 return self._run(lambda entries: self._trace(call, entries), obstacle, patient)
+            except Exception as error:
+                # A fault of torchweld's own must not stop the program either.
+                message = f"torchweld failed while searching ({type(error).__name__}: {error})"
+                return Blocked(Obstacle(Cause.UNKNOWN, message, ()), Attempt([], self.memory))
             finally:
                 self._context.ledger.seconds += time.monotonic() - start
 
@@ -150,6 +154,7 @@ class Search:
         context.ledger.traces += 1
         self._last_entries = list(entries)
         attempt = Attempt(list(entries), self.memory, context.ledger.obstacles)
+        attempt.runs_only_once = context.eager_is_too_large
         repairs = [repair(attempt) for repair in REPAIRS]
         built: list[Any] = [None, None]
         small: list[bool] = []
@@ -190,14 +195,14 @@ class Search:
             repair.prepare(graph)
         call = GraphCall(graph, inputs, attempt.status is not None, context.tally)
         inputs = list(call.plain(inputs))
-        attempt.communicates |= graph_inputs.communicates(graph, inputs)
+        attempt.runs_only_once |= graph_inputs.communicates(graph, inputs)
         may_miss = bool(attempt.branches or attempt.guesses or attempt.has_seals)
-        if attempt.communicates:
+        if attempt.runs_only_once:
             call.cannot_repeat()
         else:
             call.learn(inputs, may_miss or graph_inputs.has_runtime_tests(graph))
         graph_inputs.forget_frames(graph)
-        if may_miss and (attempt.communicates or call.writes_into_autograd(inputs)):
+        if may_miss and (attempt.runs_only_once or call.writes_into_autograd(inputs)):
             self.memory.refused |= {("assume", None), ("seal", None)}
             guess = next(entry for entry in attempt.acts if entry.repair in ("assume", "seal"))
             attempt.declined = guess, "a miss could not be taken back"
@@ -208,7 +213,7 @@ class Search:
         compiled = compile_graph(
             graph,
             examples,
-            inputs if context.verify and not attempt.communicates else None,
+            inputs if context.verify and not attempt.runs_only_once else None,
             context.backend,
             known=[entry for entry in attempt.entries if entry.repair == "contain"],
             progress=lambda text: self._say(f"torchweld: {text}"),

@@ -28,17 +28,17 @@ UNFIT, UNCHECKED, MISSED = NoAnswer
 
 
 class Variant:
-    def __init__(self, captured: Captured, attempt: Attempt, graph: GraphCall | None, compiled: CompiledGraph | None):
+    def __init__(self, captured: Captured, attempt: Attempt, graph: GraphCall, compiled: CompiledGraph) -> None:
         self.captured, self.graph, self.compiled = captured, graph, compiled
         self._fits, self._run = captured.fits, captured.run
         self._hoisted, self._locks, self._emitters = attempt.hoisted, attempt.locks, attempt.emitters
         self._branches, self._guesses = attempt.branches, attempt.guesses
         self.findings = attempt.acts
-        self.communicates = attempt.communicates
+        self.runs_only_once = attempt.runs_only_once
         self.asked_if_compiling = attempt.asked_if_compiling
         self._early_streams = tuple(attempt.streams)
         streams = {*attempt.sealed_streams, *["random"] * captured.draws_python_random}
-        self._streams = tuple(streams | {"torch"} if graph and graph.draws else streams)
+        self._streams = tuple(streams | {"torch"} if graph.draws else streams)
         self._is_bare = not (self._hoisted or self._locks or self._emitters or self._streams)
         self.trusted = False
         self.checks = 0
@@ -145,13 +145,11 @@ class Variant:
 
     def trial(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> "CallCheck | NoAnswer":
         check = CallCheck([fn, args, kwargs])
-        if self.graph is not None:
-            self.graph.trial = check
+        self.graph.trial = check
         try:
             result = check.trial(lambda: self(fn, args, kwargs, check))
         finally:
-            if self.graph is not None:
-                self.graph.trial = None
+            self.graph.trial = None
         return result if type(result) is NoAnswer else check
 
 

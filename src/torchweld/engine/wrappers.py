@@ -80,6 +80,8 @@ class WeldedModule:
         # A wrapper round this forward, put on the original, would call itself.
         if name == "forward":
             object.__setattr__(self, "_torchweld_forward", value)
+        elif name == "__class__":
+            object.__setattr__(self, name, value)
         else:
             setattr(self._orig_mod, name, value)
 

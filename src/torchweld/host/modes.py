@@ -81,8 +81,11 @@ def is_checkpoint_signal(error: BaseException) -> bool:
     return type(error).__name__ == "_StopRecomputationError"
 
 
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+current_backward_node: Callable[[], Any] = torch._C._current_autograd_node
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 @contextmanager

@@ -18,6 +18,7 @@ without_dispatch_modes = _disable_current_modes
 
 # These kernels update running statistics, and neither their schema nor the version counter shows it.
 _UNDECLARED_WRITES = ("running_mean", "running_var")
+_READS = ("aten::_local_scalar_dense", "aten::is_nonzero", "aten::equal", "aten::allclose")
 
 
 def version(tensor: torch.Tensor) -> int | None:
@@ -90,6 +91,9 @@ class OperatorWatch(TorchDispatchMode):
     def before_repointing(self, tensor: torch.Tensor) -> None:
         """``tensor`` is about to be given other memory, which leaves the values in its present memory alone."""
 
+    def before_reading_truth(self) -> None:
+        """Python is about to learn whether something holds of a tensor."""
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         schema = getattr(func, "_schema", None)
@@ -98,6 +102,8 @@ class OperatorWatch(TorchDispatchMode):
         if schema.name == "aten::set_":
             self.before_repointing(args[0])
             return func(*args, **kwargs)
+        if schema.name in _READS and (schema.name != _READS[0] or args[0].dtype is torch.bool):
+            self.before_reading_truth()
         written = []
         for position, argument in enumerate(schema.arguments):
             if (argument.alias_info and argument.alias_info.is_write) or argument.name in _UNDECLARED_WRITES:

@@ -43,6 +43,7 @@ _ALWAYS = {
     "use_numpy_random_stream": True,  # Traced NumPy draws would come from torch's stream.
     "optimize_ddp": False,
     "suppress_errors": False,
+    "record_runtime_overhead": False,
     # Each of these drops a message or prints a later value.
     "reorderable_logging_functions": set(),
     "ignore_logging_functions": set(),
@@ -155,7 +156,11 @@ class Tracer:
             frames = hooks.raised_at if result and raised_by_program(result) else hooks.failed_at
             raise TraceFailure(result or RuntimeError("Dynamo found nothing to compile"), frames or ())
         manager = result.guard_manager if hasattr(result, "guard_manager") else result.check_fn
-        run = FunctionType(result.code, entry.__globals__)
+        namespace = entry.__globals__
+        # The graph is wrapped to keep Dynamo's frame hook out, which is off for the whole call already.
+        for name in [name for name in namespace if name.startswith("__compiled_fn")]:
+            namespace[name] = getattr(namespace[name], "_torchdynamo_orig_callable", namespace[name])
+        run = FunctionType(result.code, namespace)
         draws = bool(hooks.root.output.random_calls)
         return Captured(run, manager.root.check, changes.objects, draws, manager, pinned)
 

@@ -51,7 +51,7 @@ class WriteJournal(OperatorWatch):
         self._saved: dict[int, SavedTensor] = {}
         self._repointed: dict[int, SavedTensor] = {}
         self.operators = 0
-        self.drew_random = False
+        self.drew_random = self.read_a_truth_value = False
         for value in watched:
             self.watch(value)
 
@@ -66,6 +66,9 @@ class WriteJournal(OperatorWatch):
             for tensor in self._watched.get(storage_key(target), ()):
                 if id(tensor) not in self._saved:
                     self._saved[id(tensor)] = SavedTensor(tensor)
+
+    def before_reading_truth(self) -> None:
+        self.read_a_truth_value = True
 
     def before_repointing(self, tensor: torch.Tensor) -> None:
         if any(tensor is watched for watched in self._watched.get(storage_key(tensor), ())):

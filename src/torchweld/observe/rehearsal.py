@@ -39,6 +39,7 @@ class Rehearsal:
     namespaces: set[int]
     """The ids of the modules whose globals it may read."""
     operators: int
+    branched_on_a_tensor: bool
 
 
 class _Stopped(BaseException):
@@ -123,7 +124,7 @@ def rehearse(
     if changes:
         raise Hopeless(f"it changes {changes[0].label}")
     modules = {id(module) for module in list(sys.modules.values()) if getattr(module, "__dict__", None) in reached}
-    return Rehearsal(result, drawn, reached, modules, tensors.journal.operators)
+    return Rehearsal(result, drawn, reached, modules, tensors.journal.operators, tensors.journal.read_a_truth_value)
 
 
 def _entering(frame: FrameType, reached: Snapshot, foreign: bool) -> str | None:

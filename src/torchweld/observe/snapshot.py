@@ -9,6 +9,7 @@ import random
 import socket
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
@@ -213,7 +214,9 @@ class Snapshot:
             value, label = pending.pop()
             if type(value) not in _ATOMS and id(value) not in self._seen:
                 self._seen[id(value)] = value
-                pending += self._visit(value, label)
+                # An object that will not be looked into is treated as having no state.
+                with suppress(Exception):
+                    pending += self._visit(value, label)
 
     def _visit(self, value: Any, label: str) -> list[tuple[Any, str]]:
         cls = type(value)

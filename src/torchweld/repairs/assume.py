@@ -124,7 +124,7 @@ class Assume(Repair):
         return cursor.call(operator.getitem, container, spell(index))
 
     def _may(self, cursor: Cursor, site: Any) -> bool:
-        return self.attempt.may(self.name, site) and not self.attempt.communicates and not in_backward(cursor)
+        return self.attempt.may(self.name, site) and not self.attempt.runs_only_once and not in_backward(cursor)
 
     def prepare(self, graph: GraphModule) -> None:
         """Return the status last, and keep a wrong path from indexing out of bounds or dividing by zero."""

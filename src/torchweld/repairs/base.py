@@ -92,7 +92,8 @@ class Attempt:
     streams: set[str] = field(default_factory=set)
     """The random streams that hoisted code draws from."""
     sealed_streams: set[str] = field(default_factory=set)
-    communicates: bool = False
+    runs_only_once: bool = False
+    """The graph may not be run for a trial: it communicates, or would not fit in memory uncompiled."""
     subclasses: dict[str, Frame | None] = field(default_factory=dict)
     """Each tensor subclass that was met, and where it was first."""
     asked_if_compiling: bool = False

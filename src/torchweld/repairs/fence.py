@@ -3,12 +3,12 @@
 import sys
 from typing import Any
 
-from torchweld.causes import Cause, Finding
+from torchweld.causes import Finding
 from torchweld.host.cursor import Cursor, Declined, Value
-from torchweld.plan.entry import Entry
 from torchweld.repairs.base import Obstacle, Repair, finding_at
 
 _QUERIES = ("get_", "is_")
+_ACTION = "runs this line as plain Python, and compiles what is round it"
 
 
 class Communication(Declined):
@@ -39,10 +39,3 @@ def fence_finding(obstacle: Obstacle, reasons: list[str]) -> Finding:
     finding = finding_at(obstacle.frame, obstacle.cause, obstacle.message, Fence.name, _ACTION)
     finding.evidence = tuple(dict.fromkeys(reasons))
     return finding
-
-
-def fence_entry(region: str, cause: Cause, site: Any, lines: frozenset[int], first_line: int) -> Entry:
-    return Entry.of(Fence.name, cause, site, region=region, lines=tuple(sorted(line - first_line for line in lines)))
-
-
-_ACTION = "runs this line as plain Python, and compiles what is round it"

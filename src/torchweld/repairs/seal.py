@@ -20,7 +20,14 @@ from torchweld.repairs.sealing.probe import Probe, probe
 from torchweld.repairs.twins import entry_for, pieces_round
 from torchweld.source.pieces import CALL, Candidate
 
-_NOT_FOR = (Cause.DISTRIBUTED, Cause.SIDE_EFFECT, Cause.HOOK, Cause.ACTIVATION_CHECKPOINT, Cause.NOT_A_COMPILE_BUG)
+_NOT_FOR = (
+    Cause.DATA_DEPENDENT_BRANCH,
+    Cause.DISTRIBUTED,
+    Cause.SIDE_EFFECT,
+    Cause.HOOK,
+    Cause.ACTIVATION_CHECKPOINT,
+    Cause.NOT_A_COMPILE_BUG,
+)
 _MOST_HIDDEN_OPERATORS = 64
 _UNCHECKED = (
     "that the sealed code has no effect in native code beyond its results and the arguments it was seen to write"
@@ -40,10 +47,8 @@ class Seal(Repair):
     def propose(cls, obstacle: Obstacle) -> Iterator[Entry]:
         if obstacle.cause in _NOT_FOR or obstacle.is_deliberate:
             return
-        is_branch = obstacle.cause is Cause.DATA_DEPENDENT_BRANCH
-        for definition, _, candidate in pieces_round(obstacle, depth=1 if is_branch else 2):
-            # Sealing a test alone would leave the branch on its result.
-            if not _only_converts(candidate) and (not is_branch or _holds_a_branch(candidate)):
+        for definition, _, candidate in pieces_round(obstacle, depth=2):
+            if not _only_converts(candidate) and not _has_other_paths(candidate):
                 yield entry_for(cls.name, obstacle, definition, candidate)
 
     def replace_piece(self, cursor: Cursor, entry: Entry, piece: Callable[..., Any], inputs: list[Value]) -> Value:
@@ -88,6 +93,8 @@ class Seal(Repair):
         draws = seen.rehearsal.streams
         if seen.rehearsal.operators > _MOST_HIDDEN_OPERATORS:
             raise Hopeless("it holds too many operators that could be compiled")
+        if seen.rehearsal.branched_on_a_tensor:
+            raise Hopeless("a tensor's value picks its path, and another path may write what this one does not")
         if not (takes_tensors or draws) or not (seen.outputs or any(seen.written)):
             raise Declined("it is not a computation on tensors")
         if draws and (cursor.in_subgraph or "random" in draws):
@@ -206,9 +213,9 @@ class _Arguments:
         return read
 
 
-def _holds_a_branch(candidate: Candidate) -> bool:
-    branches = (ast.If, ast.While, ast.IfExp, ast.BoolOp, ast.ListComp)
-    return len(candidate.nodes) == 1 and isinstance(candidate.nodes[0], branches)
+def _has_other_paths(candidate: Candidate) -> bool:
+    """What a piece writes and draws is learnt from one path through it."""
+    return any(isinstance(node, (ast.If, ast.While, ast.Try)) for part in candidate.nodes for node in ast.walk(part))
 
 
 def _only_converts(candidate: Candidate) -> bool:

@@ -1,0 +1,109 @@
+"""Putting a variant through its checks on one call, which eager answers."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torchweld.engine.calls import Call
+from torchweld.engine.context import Context
+from torchweld.engine.variant import UNFIT, NoAnswer, Variant, owners_of
+from torchweld.engine.variants import Variants
+from torchweld.host.tracer import quiet
+from torchweld.observe.streams import random_streams_kept
+from torchweld.verify.call_check import CHECKED, CallCheck, CannotTakeBack, Mismatch
+from torchweld.verify.graph_check import Verdict, check_graph
+
+_MOST_INCONCLUSIVE_CHECKS = 4
+_MOST_DOUBTS = 2
+
+
+@dataclass(frozen=True)
+class Checked:
+    answer: Any
+    """The call's result, or why the variant does not serve it."""
+    mismatch: Mismatch | None = None
+    """The trace is wrong."""
+    backend_is_wrong: bool = False
+
+
+def check(variant: Variant, call: Call, variants: Variants, context: Context, just_compiled: bool) -> Checked:
+    if reason := _why_unchecked(variant, context):
+        return _use_unchecked(variant, call, variants, context, reason)
+    trial: CallCheck | NoAnswer | Exception
+    verdict = None
+    with quiet(), random_streams_kept():
+        try:
+            trial = variant.trial(*call.parts)
+            if isinstance(trial, CallCheck):
+                verdict = _check_graph(variant, trial, call, context, just_compiled)
+        except Exception as error:
+            trial = error.with_traceback(None)
+    if isinstance(trial, CannotTakeBack):
+        return _use_unchecked(variant, call, variants, context, str(trial))
+    if isinstance(trial, NoAnswer):
+        return Checked(trial)
+    context.learning_steps += 1
+    if isinstance(trial, Exception):
+        return Checked(call.eager(), Mismatch(f"the call raises {type(trial).__name__}: {trial}"))
+    if verdict is not None and verdict.failure:
+        return Checked(UNFIT, backend_is_wrong=True)
+
+    answer = call.eager()
+    try:
+        mismatch = trial.compare(answer, variant.emitted_to)
+    except Exception as error:
+        mismatch = Mismatch(f"the results cannot be compared ({type(error).__name__}: {error})")
+    variant.emitted_to = []
+    if mismatch is None:
+        _passed(variant, trial, verdict, call, variants, context)
+    elif mismatch.may_be_lazy_setup and variant.doubts < _MOST_DOUBTS:
+        variant.doubts += 1
+        return Checked(answer)
+    return Checked(answer, mismatch)
+
+
+def _why_unchecked(variant: Variant, context: Context) -> str | None:
+    if not context.verify:
+        return "verify is off"
+    if context.eager_is_too_large:
+        return "eager runs out of memory"
+    return "a trial would communicate with other ranks" if variant.runs_only_once else None
+
+
+def _use_unchecked(variant: Variant, call: Call, variants: Variants, context: Context, reason: str) -> Checked:
+    variant.owners = None
+    variant.graph.stop_watching()
+    answer = call.through(variant)
+    if type(answer) is not NoAnswer:
+        context.ledger.unchecked[f"the whole call against eager, as {reason}"] = None
+        variants.trust(variant, None)
+    return Checked(answer)
+
+
+def _check_graph(
+    variant: Variant, trial: CallCheck, call: Call, context: Context, just_compiled: bool
+) -> Verdict | None:
+    graph = variant.graph
+    if just_compiled:
+        return variant.compiled.verdict
+    is_new_layer = (
+        variant.trusted and variant.owners is not None and owners_of(call.fn, call.args) not in variant.owners
+    )
+    if is_new_layer and not graph.needs_check(trial.inputs):
+        return None
+    return check_graph(graph.graph, graph.compiled, trial.inputs, eager_random=context.backend.eager_random)
+
+
+def _passed(
+    variant: Variant, trial: CallCheck, verdict: Verdict | None, call: Call, variants: Variants, context: Context
+) -> None:
+    variant.checks += 1
+    if verdict is not None:
+        is_weak = not verdict.conclusive and variant.checks < _MOST_INCONCLUSIVE_CHECKS
+        if not variant.graph.watch_zeros(trial.inputs if is_weak else None) and is_weak:
+            return
+        variant.graph.checked(trial.inputs, first=not variant.trusted)
+    context.ledger.checked.update(dict.fromkeys((CHECKED, *(verdict.checked if verdict else ()))))
+    context.ledger.unchecked.update(dict.fromkeys(verdict.unchecked if verdict else ()))
+    if variant.owners is not None:
+        variant.owners.add(owners_of(call.fn, call.args))
+    variants.trust(variant, f"call {context.calls} agreed with eager")
