@@ -57,7 +57,8 @@ def cut_out(
     graph = Graph()
     twins: dict[Node, Node] = {}
     for node in sources:
-        twins[node] = graph.placeholder(node.name)
+        # Not the name of the node that made the value, which would then stand for two different things.
+        twins[node] = graph.placeholder(node.name if node.op == "placeholder" else f"{node.name}_given")
         twins[node].meta = _input_notes(node)
     for node in order:
         if node in chosen:

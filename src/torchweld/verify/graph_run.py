@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from torchweld.host.isolation import isolated, view_base, without_autocast
-from torchweld.host.operator_calls import admit_higher_order
 from torchweld.host.tensors import flatten, plain_tensors, set_version, storage_key, version
 from torchweld.observe.journal import SavedTensor, WriteJournal
 from torchweld.observe.streams import RandomState
@@ -137,7 +136,6 @@ class GraphRunner:
     def first_run(self, graph: Callable[..., Any], forward_watch: AbstractContextManager[Any]) -> Outcome:
         """The plain run, which also finds out what has to be restored after every later one."""
         with isolated():
-            admit_higher_order(WriteJournal)
             journal = WriteJournal(self._tensors.values())
 
             def forward(*inputs: Any) -> Any:
