@@ -7,13 +7,14 @@ ARGS ?=
 BIN := $(abspath $(VENV))/bin
 RUN := PATH="$(BIN):$$PATH" PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}"
 
-.PHONY: help demo test lint bench environment
+.PHONY: help demo test lint bench systems environment
 
 help:
 	@echo "make demo    a real model in eager, under torch.compile and under torchweld"
 	@echo "make test    the tests; ARGS goes to pytest"
 	@echo "make lint    ruff, mypy and import-linter"
 	@echo "make bench   the side-by-side benchmark; ARGS goes to it"
+	@echo "make systems the five reported systems with their real libraries, on old torch and new"
 
 demo: environment
 	@$(RUN) python -m benchmarks.demo
@@ -29,6 +30,9 @@ lint: environment
 
 bench: environment
 	@$(RUN) python -m benchmarks.side_by_side $(ARGS)
+
+systems:
+	@PYTHON="$(PYTHON)" systems/run.sh $(ARGS)
 
 ifeq ($(VENV),.venv)
 environment: .venv/installed
