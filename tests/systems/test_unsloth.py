@@ -19,10 +19,12 @@ LENGTHS = [2, 2, 3, 4, 3, 5, 4]
 
 
 @pytest.fixture(scope="module")
-def kernel():
+def kernel(tmp_path_factory):
     from systems.triton_on_cpu import interpreted
 
-    with interpreted():
+    with interpreted(), pytest.MonkeyPatch.context() as patches:
+        # Unsloth makes a folder in the working directory when it is imported.
+        patches.chdir(tmp_path_factory.mktemp("unsloth"))
         if TORCH < (2, 6):
             # These packages ask for a GPU when they are imported. The kernel's own file does not.
             for package in ("unsloth", "unsloth.kernels"):
