@@ -58,8 +58,7 @@ class Region:
                 continue
             route.pop()
             if result is UNCHECKED:
-                due = [variant]
-                break
+                due.append(variant)
 
         if due or not (self.split or self.is_settled):
             answer = self.learner.answer(Call(fn, args, kwargs, route, missed=list(route)), due)

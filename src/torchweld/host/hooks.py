@@ -205,6 +205,9 @@ class Hooks:
 
     def _call(self, call: Any, tx: Any, callee: Value, args: Any, kwargs: Any) -> Any:
         result = self._ask("call", self.cursor(tx), callee, args, kwargs) if self._is_ours(tx) else None
+        if result is None and type(callee) is user_defined.UserDefinedObjectVariable and _has_truth(callee.value):
+            # Dynamo would test the callee's truth, and an object that the trace has built is an empty shell.
+            result = callee.call_function(tx, args, kwargs)
         return call(tx, callee, args, kwargs) if result is None else tx.push(result)
 
     def _new_node(self, create: Any, tracer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -267,6 +270,10 @@ class Hooks:
         if tx is not None and self.cursor(tx).in_subgraph and getattr(item, "source", None) is not None:
             self._ask("writes_from_subgraph", self.cursor(tx))
         return check(effects, item)
+
+
+def _has_truth(value: Any) -> bool:
+    return any(inspect.isfunction(getattr(type(value), name, None)) for name in ("__bool__", "__len__"))
 
 
 def _sharded_module(wrap: Any, builder: Any, module: torch.nn.Module) -> Value:

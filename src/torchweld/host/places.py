@@ -85,6 +85,7 @@ def frames_of(node: torch.fx.Node) -> tuple[Frame, ...]:
 def readable_path(path: str) -> str:
     """One of Dynamo's paths to an input, as a user would write it."""
     path = re.sub(r"\._(?:modules|buffers|parameters)\['(\w+)'\]", r".\1", path)
+    path = re.sub(r".*\.__closure__\[\d+\]\.cell_contents", "(a closure's variable)", path)
     path = re.sub(r"L\['kwargs'\]\['(\w+)'\]", r"\1", path).replace("L['args']", "args")
     path = re.sub(r"G\['__import_(\w+)'\]", lambda match: match[1].replace("_dot_", "."), path)
     return re.sub(r"L\['fn'\]\.?", "", path.replace("L['fn']._", "_")).replace("L['hoisted']", "hoisted")

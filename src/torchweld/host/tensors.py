@@ -9,6 +9,8 @@ import torch
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, is_traceable_wrapper_subclass
 
+from torchweld.host.operator_calls import admit_higher_order
+
 flatten = _pytree.tree_flatten
 unflatten = _pytree.tree_unflatten
 TreeSpec = _pytree.TreeSpec
@@ -84,6 +86,10 @@ class OperatorWatch(TorchDispatchMode):
     """Tells a subclass of each operator before it runs."""
 
     supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        admit_higher_order(type(self))
 
     def before(self, name: str, written: list[torch.Tensor], random: bool) -> None:
         raise NotImplementedError

@@ -168,6 +168,8 @@ class Tracer:
         text = _ENTRY.format(name=self._name)
         linecache.cache[_ENTRY_FILE] = (len(text), None, text.splitlines(keepends=True), _ENTRY_FILE)
         namespace: dict[str, Any] = {"is_dynamo_compiling": torch.compiler.is_dynamo_compiling, "Finished": _Finished}
+        # Older releases rebuild a dict subclass with code that reads this global.
+        namespace["torch"] = torch
         exec(compile(text, _ENTRY_FILE, "exec"), namespace)
         return namespace.pop(self._name)
 

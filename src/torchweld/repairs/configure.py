@@ -9,11 +9,12 @@ from typing import Any
 from torch.fx import GraphModule
 
 from torchweld.causes import Cause
+from torchweld.host import kernels
 from torchweld.host.cursor import Cursor, Declined, Value
 from torchweld.host.places import frame_of, is_infrastructure, users_frame
 from torchweld.host.tracer import supported
 from torchweld.plan.entry import Entry
-from torchweld.repairs.base import Attempt, Obstacle, Repair
+from torchweld.repairs.base import Attempt, Obstacle, Repair, where
 from torchweld.source import names
 from torchweld.source.definition import definition_of, site_of
 from torchweld.source.pieces import statement_at
@@ -29,6 +30,7 @@ class Switch:
 
 
 _STATE_UNDER_CHECKPOINT = "state-under-checkpoint"
+_STRIDES_IN_BACKWARD = "strides-in-backward"
 EAGER_BRANCHES = Entry.of("configure", Cause.WRONG_RESULT, switch="eager-branches")
 """Libraries ask whether they are being compiled, and some then do something else than in eager."""
 
@@ -40,6 +42,12 @@ SWITCHES = {
         r"Unsafe side effect|Mutating a variable not in the current scope",
         Cause.ACTIVATION_CHECKPOINT,
         "stores the state once, in forward, and not again in the recomputation",
+    ),
+    _STRIDES_IN_BACKWARD: Switch(
+        kernels.STRIDES_IN_BACKWARD,
+        r"invocation (stride|is_contiguous) in strict mode",
+        Cause.UNSUPPORTED_OP,
+        "makes the gradients contiguous, and lets the backward read their strides",
     ),
     "autograd-calls": Switch(
         {"trace_autograd_ops": True}, r"trace_autograd_ops", Cause.UNSUPPORTED_OP, "lets Dynamo trace autograd calls"
@@ -79,6 +87,8 @@ class Configure(Repair):
                 yield Entry.of(cls.name, switch.cause, switch=name)
 
     def call(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
+        for position, name in kernels.compile_time_parameters(callee).items():
+            self._specialize(cursor, name, *((args, position) if position < len(args) else (kwargs, name)))
         if args or cursor.name_of(callee) not in ("is_compiling", "is_dynamo_compiling"):
             return None
         frames = cursor.frames(with_variables=False)
@@ -93,6 +103,14 @@ class Configure(Repair):
         self.attempt.record(EAGER_BRANCHES, frames[-1], message, "tells it that it is not being compiled")
         return cursor.wrap(False)
 
+    def _specialize(self, cursor: Cursor, name: str, arguments: Any, key: int | str) -> None:
+        if (isinstance(key, int) or key in arguments) and cursor.is_symbol(arguments[key]):
+            arguments[key] = cursor.wrap(cursor.specialized(arguments[key]))
+            frame, site = where(cursor)
+            entry = Entry.of(self.name, Cause.TRITON_KERNEL, site, switch="constant-parameters")
+            message = f"a symbolic size reaches the kernel's constexpr {name}"
+            self.attempt.record(entry, frame, message, "compiles for each value of it")
+
     def writes_from_subgraph(self, cursor: Cursor) -> None:
         """Eager repeats the write when it recomputes, so only a write that can be repeated may be skipped there."""
         entry, frame = self._switched.get(_STATE_UNDER_CHECKPOINT), users_frame(cursor.frames())
@@ -104,7 +122,9 @@ class Configure(Repair):
         self.attempt.record(entry, frame, "a checkpointed block stores state", SWITCHES[_STATE_UNDER_CHECKPOINT].action)
 
     def prepare(self, graph: GraphModule) -> None:
-        """Report the reads that Dynamo captures only when it is asked to."""
+        if _STRIDES_IN_BACKWARD in self._switched:
+            kernels.make_gradients_contiguous(graph)
+        # Report the reads that Dynamo captures only when it is asked to.
         for node in graph.graph.nodes:
             frame = (
                 frame_of(node) if node.meta.get("unbacked_bindings") and "torchweld" not in str(node.target) else None

@@ -147,6 +147,9 @@ class Seal(Repair):
             if leaf.kind in ("input", "constant"):
                 parts.append(arguments.tensors[leaf.value] if leaf.kind == "input" else leaf.value)
                 continue
+            if leaf.kind == "repeat":
+                parts.append(parts[leaf.value])
+                continue
             output, example = next(outputs)
             if signature.wants_gradient and not example.requires_grad:
                 output = cursor.method(output, "detach")

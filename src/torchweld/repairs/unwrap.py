@@ -1,4 +1,7 @@
-"""unwrap: a tensor subclass is traced as a plain view of the same memory, so packed weights stay packed."""
+"""unwrap: a tensor subclass is traced as a plain view of the same memory, so packed weights stay packed.
+
+What an untraceable ``__getattr__`` only looks up is looked up before the graph.
+"""
 
 import inspect
 from collections.abc import Iterator
@@ -11,8 +14,9 @@ from torch.fx import GraphModule
 from torchweld.causes import Cause
 from torchweld.host.cursor import Cursor, Declined, Value
 from torchweld.host.graph_inputs import subclass_inputs
-from torchweld.host.places import frame_of
+from torchweld.host.places import frame_of, is_infrastructure
 from torchweld.host.tensors import is_thin_subclass, plain_view
+from torchweld.observe.rehearsal import rehearse
 from torchweld.plan.entry import Entry
 from torchweld.repairs.base import Attempt, Obstacle, Repair, where
 
@@ -25,6 +29,7 @@ class Unwrap(Repair):
     def __init__(self, attempt: Attempt) -> None:
         super().__init__(attempt)
         self._classes = {entry.get("subclass"): entry for entry in self.entries if entry.get("traced") == "plain"}
+        self._getters = {entry.get("getter"): entry for entry in self.entries if entry.get("getter")}
         self._originals: dict[int, tuple[Value, Any, Any]] = {}
         self._views: dict[int, Value] = {}
 
@@ -33,6 +38,9 @@ class Unwrap(Repair):
         for name in obstacle.subclasses:
             if obstacle.cause is Cause.TENSOR_SUBCLASS or name in obstacle.detail:
                 yield Entry.of(cls.name, Cause.TENSOR_SUBCLASS, subclass=name, traced="plain")
+        for frame in reversed(obstacle.frames):
+            if frame.code.co_name == "__getattr__" and not is_infrastructure(frame.file):
+                yield Entry.of(cls.name, Cause.DYNAMIC_ATTRIBUTE, getter=str(frame.namespace.get("__name__")))
 
     def subclass(self, cursor: Cursor, origin: Any, tensor: torch.Tensor) -> Value | None:
         kind = type(tensor)
@@ -56,6 +64,8 @@ class Unwrap(Repair):
 
     def attribute(self, cursor: Cursor, receiver: Value, name: str) -> Value | None:
         """What the subclass adds to a tensor is read from the original."""
+        if self._getters and (found := self._look_up(cursor, receiver, name)) is not None:
+            return found
         if (known := self._original(cursor, receiver)) is None:
             return None if hasattr(torch.Tensor, name) else cursor.own_attribute(receiver, name)
         view, tensor, origin = known
@@ -71,6 +81,8 @@ class Unwrap(Repair):
         return cursor.attribute_of(origin, name, getattr(tensor, name))
 
     def call(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
+        if self._getters and len(args) > 1 and cursor.peek(callee) is getattr and type(cursor.peek(args[1])) is str:
+            return self._look_up(cursor, args[0], cursor.specialized(args[1]))
         if not self._originals or not args:
             return None
         function = cursor.peek(callee)
@@ -88,6 +100,28 @@ class Unwrap(Repair):
             return cursor.wrap(hasattr(known[1], question))
         return self.attribute(cursor, args[0], question)
 
+    def _look_up(self, cursor: Cursor, receiver: Value, name: str) -> Value | None:
+        """None where ordinary lookup finds the attribute, or where ``__getattr__`` computes or changes something."""
+        owner = cursor.peek(receiver)
+        getter = inspect.getattr_static(type(owner), "__getattr__", None)
+        entry = self._getters.get(getattr(getter, "__module__", None))
+        if entry is None or inspect.getattr_static(owner, name, _ABSENT) is not _ABSENT:
+            return None
+        try:
+            read = cursor.recipe(receiver)
+            rehearsal = rehearse(getattr, [owner, name], foreign=False)
+        except Declined:
+            return None
+        found, reached = rehearsal.result, rehearsal.reached
+        if rehearsal.streams or not (type(found) in _PLAIN or found in reached) or cursor.changes(reached.ids()):
+            return None
+        if type(found) in _PLAIN and any(cursor.writes_to(tensor) for tensor, _ in reached.tensors):
+            return None
+        self.attempt.hoisted.append(lambda scope: getattr(read(scope), name))
+        frame, message = self.explain(cursor, entry, "Dynamo cannot trace this __getattr__")
+        self.attempt.record(entry, frame, message, "looks the attribute up before the graph, on every call")
+        return cursor.hoisted_input(found)
+
     def _original(self, cursor: Cursor, value: Value) -> tuple[Value, Any, Any] | None:
         return self._originals.get(id(value.realize())) if self._originals and cursor.kind(value) == "tensor" else None
 
@@ -100,4 +134,6 @@ class Unwrap(Repair):
             self.attempt.record(entry, self.attempt.subclasses.get(kind.__name__) or first, message, _ACTION)
 
 
+_ABSENT = object()
+_PLAIN = (type(None), bool, int, float, str)
 _ASKING = (hasattr, getattr, isinstance, type)

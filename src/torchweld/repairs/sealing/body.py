@@ -27,7 +27,8 @@ class Leaf:
     """One part of a piece's result."""
 
     kind: str
-    """``tensor``, ``array`` or ``number``, which the operator returns; ``input`` or ``constant``, which it does not."""
+    """``tensor``, ``array`` or ``number``, which the operator returns; ``input``, ``constant`` or ``repeat`` (of an
+    earlier part), which it does not."""
     value: Any = None
 
 
@@ -39,6 +40,8 @@ def take_apart(result: Any, tensors: Sequence[torch.Tensor]) -> tuple[TreeSpec, 
         given = next((position for position, tensor in enumerate(tensors) if tensor is part), None)
         if given is not None:
             leaves.append(Leaf("input", given))
+        elif any(part is output for output in outputs):
+            leaves.append(Leaf("repeat", next(position for position, other in enumerate(parts) if other is part)))
         elif type(part) is torch.Tensor and part.layout is torch.strided:
             leaves.append(Leaf("tensor"))
             outputs.append(part)
