@@ -168,7 +168,7 @@ class GraphRunner:
     ) -> Outcome:
         outcome = Outcome()
         with ExitStack() as stack:
-            stack.callback(RandomState(("torch",)).restore)
+            stack.callback(RandomState().restore)
             for generator in (value for value in self._inputs if isinstance(value, torch.Generator)):
                 stack.callback(generator.set_state, generator.get_state())
             inputs, leaves = stand_ins(self._inputs)
