@@ -1,5 +1,6 @@
 """Every repair is held to the same laws, on a program that it answers and on one that it must decline."""
 
+import ctypes
 import inspect
 import io
 import itertools
@@ -176,14 +177,21 @@ LAWS = {
     "restructure": Law(halves_until_small, writes_after_the_loop, also_off=("assume", "seal")),
     "assume": Law(branches, lambda: BranchesInBackward.apply, train_declines=True, also_off=("seal",)),
     "generalize": Law(Steps, Steps, decline_options={"dynamic": False}),
-    "seal": Law(lambda: lambda x: body(native_copy(body(x))), lambda: lambda x: body(x) + native_with_noise(x)),
+    "seal": Law(lambda: lambda x: body(native_copy(body(x))), lambda: lambda x: body(x) + native_with_state(x)),
     "fence": Law(advances_an_iterator, lambda: body),
 }
 
 
-def native_with_noise(x):
-    CALLS.append(1)
-    return native_copy(x) * (len(CALLS) > 0)
+def native_with_state(x):
+    out = torch.empty_like(x)
+    copy_and_count(out, x)
+    return out
+
+
+def copy_and_count(out, x):
+    harness.LIBC.memcpy(
+        ctypes.c_void_p(out.data_ptr()), ctypes.c_void_p(x.data_ptr()), CALLS.append(1) or 4 * x.numel()
+    )
 
 
 CALLS = []
@@ -240,6 +248,4 @@ def test_declines_where_it_must(name):
     law = LAWS[name]
     calls = tensors((3, 4), (1, 2, 4), rounds=3, requires_grad=True) if law.train_declines else CALLS_OF
     compiled = agree(law.declines, calls, train=law.train_declines, **law.decline_options)
-    findings = [finding for finding in summarize(compiled).findings if finding.repair == name]
-    # A sealed copy inside the fenced function is no fault.
-    assert all(finding.function == "copy_bytes" for finding in findings), str(torchweld.report(compiled))
+    assert name not in repairs_of(compiled), str(torchweld.report(compiled))

@@ -26,3 +26,5 @@ class Context:
     learning_steps: int = 0
     """Searches and checks so far. A call that adds none is a steady call."""
     misses: int = 0
+    fenced_recompiles: int = 0
+    """Regions that were split as they ran out of variants. Each brings new regions with variants of their own."""

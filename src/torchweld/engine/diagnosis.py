@@ -9,17 +9,23 @@ from torchweld.host.cursor import Declined
 from torchweld.host.hooks import raised_by_program
 from torchweld.host.places import Frame, is_infrastructure, is_parallel_machinery
 from torchweld.repairs.base import Obstacle
-from torchweld.repairs.fence import Communication
+from torchweld.repairs.draws import ByChance
+from torchweld.repairs.fence import Address, Communication
 
 _LONGEST = 240
+_CAUSES = {
+    Address: Cause.FOREIGN_FUNCTION,
+    ByChance: Cause.DATA_DEPENDENT_BRANCH,
+    Communication: Cause.DISTRIBUTED,
+    GraphRaises: Cause.NOT_A_COMPILE_BUG,
+}
 
 
 def diagnose(error: BaseException, frames: tuple[Frame, ...], subclasses: tuple[str, ...]) -> Obstacle:
     chain = _chain(error)
     if (ours := next((e for e in chain if isinstance(e, (Declined, GraphRaises))), None)) is not None:
-        causes = {Communication: Cause.DISTRIBUTED, GraphRaises: Cause.NOT_A_COMPILE_BUG}
         reason = str(ours.args[0]).partition("\n")[0]
-        return Obstacle(causes.get(type(ours), Cause.SIDE_EFFECT), reason, getattr(ours, "frames", frames), reason)
+        return Obstacle(_CAUSES.get(type(ours), Cause.SIDE_EFFECT), reason, getattr(ours, "frames", frames), reason)
     detail = f"{type(error).__name__}: {error}".partition("\nfrom user code:")[0]
     cause = Cause.NOT_A_COMPILE_BUG if raised_by_program(error) else classify(detail)
     if cause is not Cause.NOT_A_COMPILE_BUG and _in_parallel_wrapper(frames):

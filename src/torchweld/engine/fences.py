@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from torchweld.causes import Cause, Finding
 from torchweld.engine.context import Context
+from torchweld.engine.lifetimes import call_holding, hold_variables
 from torchweld.engine.region import Region
 from torchweld.host import modes
 from torchweld.host.places import is_infrastructure
@@ -186,13 +187,16 @@ class _SplitFunction:
         self._original = definition.code
         regions = [fences.new_region(part.name, part.code) for part in self._split.regions]
         helpers = {splitting.ENTER: fences.enter, splitting.REGIONS: regions, splitting.UNBOUND: splitting.Unbound}
-        self._cells = {name: CellType(value) for name, value in helpers.items()}
+        self._cells = {name: CellType(value) for name, value in {**helpers, splitting.HOLD: hold_variables}.items()}
+        # A region that is split again leaves its variables to the function that it came from.
+        self._is_region = splitting.HOLD in definition.code.co_freevars
 
     def __call__(self, fn: Any, args: Any, kwargs: Any) -> Any:
         function = _function_of(fn)
         if function is None or function.__code__ is not self._original:
             return fn(*args, **kwargs)
-        return _bind(self._split.code, function, self._cells)(*_arguments(fn, args), **kwargs)
+        twin, args = _bind(self._split.code, function, self._cells), _arguments(fn, args)
+        return twin(*args, **kwargs) if self._is_region else call_holding(twin, args, kwargs)
 
 
 def _bind(code: CodeType, like: FunctionType, helpers: dict[str, CellType]) -> FunctionType:

@@ -12,17 +12,18 @@ from torchweld.engine.calls import Call
 from torchweld.engine.checking import check
 from torchweld.engine.context import Context
 from torchweld.engine.graph_call import Failed
+from torchweld.engine.recompiles import GuardFinder
 from torchweld.engine.search import Blocked, Outcome, Search
 from torchweld.engine.variant import MISSED, NoAnswer, Variant
 from torchweld.engine.variants import Variants
 from torchweld.errors import WeldError
 from torchweld.host.modes import is_symbolic_tracing, stance
-from torchweld.host.places import readable_path
+from torchweld.host.places import readable_path, users_frame
 from torchweld.host.tracer import can_trace
 from torchweld.observe.snapshot import Snapshot, redo, undo
 from torchweld.observe.streams import RandomState
 from torchweld.plan.entry import Entry
-from torchweld.repairs.base import Obstacle
+from torchweld.repairs.base import Obstacle, finding_at
 from torchweld.repairs.configure import EAGER_BRANCHES
 from torchweld.verify.call_check import Mismatch
 from torchweld.verify.locate import Locator
@@ -33,6 +34,7 @@ UNANSWERED = object()
 _MOST_VARIANTS_FOR_ONE_ASSUMPTION = 4
 _MISSES_BEFORE_JUDGING, _TOLERABLE_MISS_RATE = 8, 0.25
 _MOST_SETBACKS = 8
+_MOST_FENCED_RECOMPILES = 2
 _MOST_LAYERS = 128
 _MOST_SET_UPS = 16
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory")
@@ -252,7 +254,9 @@ class Learner:
         for entry in {variant.blame(miss) for variant, miss in misses if miss and not miss.final}:
             if entry is not None:
                 self._relearnt[entry] += 1
-                if self._relearnt[entry] >= _MOST_VARIANTS_FOR_ONE_ASSUMPTION or len(variants.all()) >= most:
+                # A loop that has run for two different lengths will run for many.
+                allowed = 1 if entry.get("unrolled") else _MOST_VARIANTS_FOR_ONE_ASSUMPTION
+                if self._relearnt[entry] >= allowed or len(variants.all()) >= most:
                     self._stop_assuming(entry, "the program takes too many paths")
         if self._setbacks >= _MOST_SETBACKS:
             self._setback(call, "its variants keep failing")
@@ -262,16 +266,27 @@ class Learner:
             variants.retire(variants.pending[-1])
         if len(variants.all()) < most:
             return True
-        guard = readable_path(variants.all()[0].why_not(*call.parts) or "an assumption").partition("  #")[0].strip()
-        finding = replace(
-            self._fences.finding_for(call.fn),
-            cause=classify_guard(guard),
-            message=f"{len(variants.all())} variants do not cover the calls; the latest fails on {guard}",
-            action="stops compiling; calls that fit no variant run eager",
-        )
-        self._ledger.note_finding((region.name, "limit"), finding)
-        region.is_settled = True
+        self._at_the_limit(call)
         return False
+
+    def _at_the_limit(self, call: Call) -> None:
+        """Leave the line that keeps asking for new variants to Python, since what is round it may not."""
+        context, variants = self._context, self.variants.all()
+        failed = variants[0].why_not(*call.parts) or "an assumption"
+        guard = readable_path(failed).partition("  #")[0].strip()
+        cause, finder = classify_guard(guard), GuardFinder(failed)
+        message = f"{len(variants)} variants do not cover the calls; the latest fails on {guard}"
+        self._search.survey(call.parts, finder)
+        if finder.frames and not context.fullgraph and context.fenced_recompiles < _MOST_FENCED_RECOMPILES:
+            context.fenced_recompiles += 1
+            self._give_way(call, Obstacle(cause, message, finder.frames))
+            return
+        action = "stops compiling; calls that fit no variant run eager"
+        finding = finding_at(users_frame(finder.frames), cause, message, None, action)
+        if finding.file is None:
+            finding = replace(self._fences.finding_for(call.fn), cause=cause, message=message, action=action)
+        self._ledger.note_finding((self._region.name, "limit"), finding)
+        self._region.is_settled = True
 
     def _setback(self, call: Call, message: str) -> None:
         self._setbacks += 2

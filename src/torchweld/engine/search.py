@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +22,7 @@ from torchweld.host.modes import modes_kept, unobserved
 from torchweld.host.oracle import Oracle
 from torchweld.host.tracer import TraceFailure, Tracer
 from torchweld.observe.journal import writes_undone
+from torchweld.observe.snapshot import undo
 from torchweld.observe.streams import random_streams_kept
 from torchweld.plan.entry import Entry
 from torchweld.repairs import REPAIRS
@@ -97,7 +99,7 @@ class Search:
 
     def survey(self, call: Call, listener: Listener) -> None:
         """Trace for a listener's sake, and compile nothing."""
-        with modes_kept(), unobserved():
+        with modes_kept(), unobserved(), suppress(Exception):
             self._trace(call, self._last_entries, listener)
 
     def _run(self, trace: Callable[[list[Entry]], Outcome], obstacle: Obstacle | None, patient: bool) -> Outcome:
@@ -153,9 +155,7 @@ class Search:
         self._traces += 1
         context.ledger.traces += 1
         self._last_entries = list(entries)
-        attempt = Attempt(list(entries), self.memory, context.ledger.obstacles)
-        attempt.runs_only_once = context.eager_is_too_large
-        repairs = [repair(attempt) for repair in REPAIRS]
+        attempt, repairs = self._attempt(entries)
         built: list[Any] = [None, None]
         small: list[bool] = []
 
@@ -170,15 +170,25 @@ class Search:
             return built[0]
 
         fn, args, kwargs = call
-        scope = {"fn": fn, "args": args, "kwargs": kwargs, "hoisted": [], "deferred": []}
-        listeners = [Twins(attempt, repairs), *repairs, *filter(None, [survey])]
+        hoisted: list[Any] = []
+        scope = {"fn": fn, "args": args, "kwargs": kwargs, "hoisted": hoisted, "deferred": []}
+
+        def listeners() -> list[Listener]:
+            nonlocal attempt, repairs
+            undo(reversed(attempt.drawn))
+            streams.restore()
+            hoisted.clear()
+            attempt, repairs = self._attempt(entries)
+            return [Twins(attempt, repairs), *repairs, *filter(None, [survey])]
+
         try:
-            with random_streams_kept():
+            with random_streams_kept() as streams:
                 captured = self._tracer.trace(scope, listeners, Oracle(writes_undone), compiler, attempt.settings)
         except TraceFailure as failure:
             obstacle = diagnose(failure.error, failure.frames, tuple(attempt.subclasses))
             return TooSmall() if small else Blocked(obstacle, attempt)
         finally:
+            undo(reversed(attempt.drawn))
             context.ledger.found_stale(attempt.stale)
         if built[0] is None:
             return TooSmall()
@@ -186,6 +196,11 @@ class Search:
         variant = Variant(captured, attempt, *built)
         captured.on_stale(lambda: self._on_stale(variant))
         return variant
+
+    def _attempt(self, entries: list[Entry]) -> tuple[Attempt, list[Repair]]:
+        attempt = Attempt(list(entries), self.memory, self._context.ledger.obstacles)
+        attempt.runs_only_once, attempt.is_whole_program = self._context.eager_is_too_large, self._is_root
+        return attempt, [repair(attempt) for repair in REPAIRS]
 
     def _compile(
         self, graph: GraphModule, examples: list[Any], inputs: list[Any], attempt: Attempt, repairs: list[Repair]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from enum import Enum
 from typing import Any
 
@@ -11,6 +12,7 @@ from torchweld.contain import CompiledGraph
 from torchweld.engine.graph_call import Failed, GraphCall, Unchecked, Unfit
 from torchweld.host.cursor import Scope
 from torchweld.host.tracer import Captured
+from torchweld.observe.snapshot import Snapshot, undo
 from torchweld.observe.streams import RandomState
 from torchweld.plan.entry import Entry
 from torchweld.repairs.assume import FIRST_STATUS
@@ -36,7 +38,7 @@ class Variant:
         self.findings = attempt.acts
         self.runs_only_once = attempt.runs_only_once
         self.asked_if_compiling = attempt.asked_if_compiling
-        self._early_streams = tuple(attempt.streams)
+        self._early_streams, self._generators = tuple(attempt.streams), attempt.generators
         streams = {*attempt.sealed_streams, *["random"] * captured.draws_python_random}
         self._streams = tuple(streams | {"torch"} if graph.draws else streams)
         self._is_bare = not (self._hoisted or self._locks or self._emitters or self._streams)
@@ -76,7 +78,7 @@ class Variant:
             except (Miss, Unchecked, Unfit) as signal:
                 return self._no_answer(signal)
 
-        early = RandomState(self._early_streams) if self._early_streams else None
+        put_back = self._before_draws(scope, check) if self._early_streams or self._generators else None
         held: list[Any] = []
         try:
             result = self._guarded(scope, check) if self._prepare(scope, held) else UNFIT
@@ -84,14 +86,40 @@ class Variant:
             for lock in reversed(held):
                 lock.release()
         if type(result) is NoAnswer:
-            if early is not None:
-                early.restore()
+            if put_back is not None:
+                put_back()
         elif check is None:
             for index, target, values, keywords in scope["deferred"]:
-                self._emitters[index](target, values, keywords)
+                self._emitters[index].emit(scope, target, values, keywords)
         else:
-            self.emitted_to = [(target, keywords.get("file")) for _, target, _, keywords in scope["deferred"]]
+            self._emit_in_trial(scope, check)
         return result
+
+    def _emit_in_trial(self, scope: Scope, check: CallCheck) -> None:
+        self.emitted_to = []
+        for index, *effect in scope["deferred"]:
+            emitter = self._emitters[index]
+            if emitter.can_be_undone:
+                check.will_change([emitter.reaches(scope, *effect)])
+                emitter.emit(scope, *effect)
+            else:
+                self.emitted_to.append(emitter.reaches(scope, *effect))
+
+    def _before_draws(self, scope: Scope, check: CallCheck | None = None) -> Callable[[], None]:
+        """Hoisted code draws before the guards are asked. The result takes its draws back."""
+        generators = []
+        for find in self._generators:
+            with suppress(Exception):
+                generators.append(find(scope))
+        streams, own = RandomState(self._early_streams), Snapshot(generators)
+        if check is not None:
+            check.will_change(generators)
+
+        def put_back() -> None:
+            streams.restore()
+            undo(own.changes())
+
+        return put_back
 
     def _prepare(self, scope: Scope, held: list[Any]) -> bool:
         scope["hoisted"], scope["deferred"] = [], []
@@ -135,11 +163,11 @@ class Variant:
     def why_not(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> str | None:
         """The guard that a call fails."""
         scope: Scope = {"fn": fn, "args": args, "kwargs": kwargs}
-        streams, held = RandomState(self._early_streams), []  # type: ignore[var-annotated]
+        put_back, held = self._before_draws(scope), list[Any]()
         try:
             return self.captured.why_not(scope) if self._prepare(scope, held) else None
         finally:
-            streams.restore()
+            put_back()
             for lock in held:
                 lock.release()
 

@@ -1,4 +1,4 @@
-"""Python control flow as higher-order operators. Dynamo traces these functions; nothing runs them."""
+"""Python control flow as higher-order operators. Dynamo traces this code; nothing runs it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,25 +6,90 @@ from typing import Any
 import torch
 from torch._higher_order_ops.while_loop import while_loop
 
-
-def loop(test: Callable[..., Any], body: Callable[..., Any], carried: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(
-        while_loop(lambda *values: _truth(test(*values)), lambda *values: _fresh(body(*values)), _fresh(carried))
-    )
+State = tuple[Any, ...]
 
 
-def branch(
-    test: Callable[..., Any], then: Callable[..., Any], otherwise: Callable[..., Any], carried: tuple[Any, ...]
-) -> tuple[Any, ...]:
-    paths = lambda: _fresh(then(*carried)), lambda: _fresh(otherwise(*carried))
-    return tuple(torch.cond(_truth(test(*carried)), *paths, ()))
+class Flow:
+    """``copying`` is told of each tensor that is copied, and ``traced`` of each operator's results.
+
+    ``is_symbol`` tells a symbolic number from a plain one, which Dynamo hides from the code that it traces.
+    """
+
+    def __init__(self, copying: Callable[..., Any], traced: Callable[..., Any], is_symbol: Callable[..., Any]) -> None:
+        self.copying, self.traced, self.is_symbol = copying, traced, is_symbol
+
+    def truth(self, value: Any) -> Any:
+        """A bool where the trace knows it, and else a tensor."""
+        if isinstance(value, torch.Tensor):
+            return value.reshape(()) != 0
+        return _as_tensor(value) != 0 if self.is_symbol(value) else bool(value)
+
+    def both(self, first: Any, second: Callable[[], Any]) -> Any:
+        first = self.truth(first)
+        if not isinstance(first, torch.Tensor):
+            return first and self.truth(second())
+        return first & self.truth(second())
+
+    def either(self, first: Any, second: Callable[[], Any]) -> Any:
+        return self.negate(self.both(self.negate(first), lambda: self.negate(second())))
+
+    def negate(self, value: Any) -> Any:
+        value = self.truth(value)
+        return ~value if isinstance(value, torch.Tensor) else not value
+
+    def branch(self, test: Any, then: Callable[..., Any], otherwise: Callable[..., Any], given: State) -> Any:
+        test = self.truth(test)
+        if not isinstance(test, torch.Tensor):
+            return then(*given) if test else otherwise(*given)
+        result = torch.cond(test, lambda: self.fresh(then(*given)), lambda: self.fresh(otherwise(*given)), ())
+        self.traced(result)
+        return result
+
+    def bounds(self, steps: Any) -> tuple[int, int, int]:
+        if not isinstance(steps, range) or steps.step < 0:
+            raise TypeError("not a rising range")
+        return steps.start, steps.stop, steps.step
+
+    def loop(self, test: Callable[..., Any], turn: Callable[..., State], state: State, peel: bool) -> State:
+        """``turn`` gives whether it broke out, then the state. ``peel``: the first turn runs ahead of the loop."""
+        stopped = False
+        if peel:
+            if self.truth(test(*state)) is not True:
+                raise TypeError("the first turn is not certain")
+            stopped, *rest = turn(*state)
+            state = tuple(rest)
+        numbers = [not isinstance(value, torch.Tensor) for value in state]
+
+        def opened(values: State) -> list[Any]:
+            return [value.item() if number else value for value, number in zip(values, numbers, strict=True)]
+
+        def goes_on(broke: Any, *values: Any) -> Any:
+            return ~broke & self.truth(test(*opened(values)))
+
+        def body(_: Any, *values: Any) -> Any:
+            return self.fresh(tuple([_as_tensor(value) for value in turn(*opened(values))]))
+
+        result = while_loop(goes_on, body, self.fresh(tuple([_as_tensor(value) for value in (stopped, *state)])))
+        self.traced(result)
+        return tuple(opened(tuple(result[1:])))
+
+    def fresh(self, value: Any) -> Any:
+        """These operators allow no result to alias an operand, and want the same strides on every path."""
+        if isinstance(value, (tuple, list)):
+            return type(value)([self.fresh(part) for part in value])
+        if not isinstance(value, torch.Tensor):
+            return value
+        self.copying(value)
+        return value.clone(memory_format=torch.contiguous_format)
 
 
-def _truth(value: torch.Tensor) -> torch.Tensor:
-    return value.reshape(()) != 0
+def new_flow(*callbacks: Callable[..., Any]) -> Flow:
+    """Dynamo calls a class only where it has found it in traced code."""
+    return Flow(*callbacks)
 
 
-def _fresh(values: tuple[Any, ...]) -> tuple[Any, ...]:
-    """These operators allow no result to alias an operand, and want the same strides on every path."""
-    copies = [v.clone(memory_format=torch.contiguous_format) if isinstance(v, torch.Tensor) else v for v in values]
-    return tuple(copies)
+def _as_tensor(value: Any) -> torch.Tensor:
+    if isinstance(value, torch.Tensor):
+        return value
+    dtype = torch.bool if isinstance(value, bool) else torch.int64 if isinstance(value, int) else torch.float64
+    return torch.scalar_tensor(value, dtype=dtype)

@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from types import CodeType
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 import sympy
@@ -99,9 +99,7 @@ class Cursor:
         first = self._contents(held.get(code.co_varnames[0])) if code.co_argcount else None
         owner = getattr(_unwrapped(first), "__dict__", {}).get("value")
         owner = type(owner) if isinstance(owner, torch.nn.Module) else None
-        made = (variables.UserDefinedObjectVariable, variables.NestedUserFunctionVariable)
-        contents = ((name, _unwrapped(self._contents(value))) for name, value in held.items())
-        fleeting = frozenset(name for name, value in contents if issubclass(type(value), made) and _is_new(value))
+        fleeting = frozenset(name for name, value in held.items() if _is_fleeting(_unwrapped(self._contents(value))))
         return replace(self._place(tx), tensors=tensors, owner=owner, fleeting=fleeting)
 
     def tensor_variables(self) -> dict[str, Value]:
@@ -167,6 +165,10 @@ class Cursor:
         except Exception:
             return False
 
+    def is_unread(self, found: Any) -> bool:
+        """Whether the trace has yet to look into a list or another mutable object."""
+        return id(found) not in self._output.side_effects.id_to_variable
+
     def is_text(self, value: Value) -> bool:
         """A string that is formatted from values of the graph."""
         return type(value) is StringFormatVariable
@@ -185,6 +187,12 @@ class Cursor:
         if value.source is not None and hasattr(value, "install_dict_keys_match_guard"):
             value.install_dict_keys_match_guard()
         return dict(value.keys_as_python_constant())
+
+    def tensors_in(self, value: Value) -> list[Value]:
+        kind = self.kind(value)
+        if kind in ("list", "tuple"):
+            return [tensor for item in self.items(value) for tensor in self.tensors_in(item)]
+        return [value] * (kind == "tensor")
 
     def map_text(self, value: Value, change: Callable[[Value], Value]) -> Value:
         """A formatted string whose operands have been changed."""
@@ -320,8 +328,30 @@ class Cursor:
         if kind in ("list", "tuple"):
             parts, container = [self.recipe(part) for part in self.items(value)], value.python_type()
             return lambda scope: container([part(scope) for part in parts])
+        if type(value) is variables.NestedUserFunctionVariable:
+            return self._function_recipe(value)
         constant = self._constant(value)
         return lambda scope: constant
+
+    def _function_recipe(self, function: Value) -> Recipe:
+        """A cell that only the graph can fill stays empty. The function can be inspected, and fails if it reads it."""
+        code, cells = function.get_code(), list[Recipe | None]()
+        defaults, named = (self.recipe(part or self.wrap(None)) for part in (function.defaults, function.kwdefaults))
+        for cell in function.closure.items if function.closure else ():
+            try:
+                contents = self._contents(cell)
+                cells.append(None if contents is None or contents is function else self.recipe(contents))
+            except Declined:
+                cells.append(None)
+
+        def make(scope: Scope) -> FunctionType:
+            closure = tuple([CellType(cell(scope)) if cell else CellType() for cell in cells])
+            made = FunctionType(code, namespace, code.co_name, defaults(scope), closure)
+            made.__kwdefaults__ = named(scope)
+            return made
+
+        namespace = function.f_globals
+        return make
 
     def _symbol_recipe(self, number: Any) -> Recipe:
         if not hasattr(number, "node"):
@@ -344,6 +374,10 @@ class Cursor:
         if self._is_untouched(value) and type(value._cache.value) is not int:
             return False
         return isinstance(value, SymNodeVariable) and isinstance(self.example(value), torch.SymInt)
+
+    def comes_from_data(self, value: Value) -> bool:
+        """A number that was read from a tensor."""
+        return self.kind(value) == "symbol" and bool(free_unbacked_symbols(self.example(value)))
 
     def specialized(self, value: Value) -> Any:
         """A constant, or the value of a symbolic number, which later calls must then share."""
@@ -406,6 +440,10 @@ class Cursor:
         """Whether the trace has written to any of the objects with these ids."""
         return not {id(found) for found, _ in self.changed_objects()}.isdisjoint(objects)
 
+    def rebinds(self, names: set[str]) -> bool:
+        """Whether the trace has assigned to a global or an attribute with one of these names."""
+        return any(not names.isdisjoint(written) for written in self._output.side_effects.store_attr_mutations.values())
+
     # Making values
 
     def wrap(self, value: Any) -> Value:
@@ -418,6 +456,8 @@ class Cursor:
             return sequence if type(value) is tuple else self.call(type(value), sequence)
         if isinstance(value, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
             return variables.TorchInGraphFunctionVariable(value)
+        if isinstance(value, tuple) and hasattr(value, "_fields"):
+            return self.call(variables.UserDefinedClassVariable(type(value)), *value)
         return SourcelessBuilder.create(self._tx, value)
 
     def call(self, function: Any, *args: Any, **kwargs: Any) -> Value:
@@ -436,11 +476,14 @@ class Cursor:
         return _Callback(lambda tx, *given: handle(Cursor(tx, self.oracle, self._scope, self._originals), *given))
 
     def hoisted_input(self, result: Any, varying: bool = False) -> Value:
-        """Bring in a value that is computed before each call. ``varying`` makes an integer symbolic at once."""
+        """Bring in a value that is computed before each call. ``varying`` makes a number symbolic at once."""
         results = self._scope[HOISTED]
         results.append(result)
         builder = VariableBuilder(self._output.root_tx, source.GetItemSource(_argument(HOISTED), len(results) - 1))
-        return symbolic_integer(builder, result) if varying else builder(result)
+        if varying and type(result) is float:
+            with torch._dynamo.config.patch(assume_static_by_default=False):
+                return builder(result).realize()
+        return symbolic_integer(builder, result) if varying and type(result) is int else builder(result)
 
     def emit_later(self, *parts: Any) -> None:
         """Append a tuple to the entry's list of deferred effects."""
@@ -460,6 +503,15 @@ def _argument(name: str) -> Any:
 def _is_new(value: Value) -> bool:
     marker = type(getattr(value, "mutation_type", None) or getattr(value, "mutable_local", None)).__name__
     return value.source is None or marker.endswith("New")
+
+
+def _is_fleeting(value: Value) -> bool:
+    is_object = issubclass(type(value), variables.UserDefinedObjectVariable) and not _is_named_tuple(value)
+    return (is_object and _is_new(value)) or type(value).__name__ == "DataPtrVariable"
+
+
+def _is_named_tuple(value: Value) -> bool:
+    return "NamedTuple" in type(value).__name__
 
 
 def _is_written(fake: torch.Tensor) -> bool:

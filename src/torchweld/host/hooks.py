@@ -24,6 +24,8 @@ from torchweld.host.cursor import Cursor, Scope, Value, is_tensor, source_name, 
 from torchweld.host.oracle import Oracle
 from torchweld.host.places import FRAMES, Frame
 
+ENTRY_FILE = "<torchweld entry>"
+
 
 class Listener:
     """What a repair can answer during a trace. None always means: leave it to Dynamo."""
@@ -45,6 +47,9 @@ class Listener:
     def guard(self, cursor: Cursor, expression: Any) -> Any | None:
         """The value of an expression over data-dependent numbers. It is then asserted in the graph."""
         return None
+
+    def relies_on(self, cursor: Cursor, expression: Any) -> None:
+        """The trace is about to fix the value of an expression over sizes and numbers."""
 
     def context(self, cursor: Cursor, manager: Value) -> Value | None:
         """What to enter in place of a context manager."""
@@ -96,14 +101,21 @@ def patched(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[
 
 
 class Hooks:
-    def __init__(self, listeners: list[Listener], oracle: Oracle, scope: Scope) -> None:
-        self._oracle, self._scope = oracle, scope
+    def __init__(self, listeners: Callable[[], list[Listener]], oracle: Oracle, scope: Scope) -> None:
+        """``listeners`` is called each time that Dynamo starts on the call, which it may do more than once."""
+        self._listeners, self._oracle, self._scope = listeners, oracle, scope
         self._originals: dict[int, CodeType] = {}
         self._twins: dict[int, tuple[CodeType, CodeType]] = {}
         self._current: Any = None
         self.failed_at: tuple[Frame, ...] | None = None
         self.raised_at: tuple[Frame, ...] = ()
         self.root: Any = None
+        self._answering: dict[str, list[Any]] = {}
+
+    def _start(self, root: Any) -> None:
+        self._oracle.close()
+        self._twins.clear()
+        self.root, listeners = root, self._listeners()
         self._answering = {
             name: [getattr(listener, name) for listener in listeners if getattr(type(listener), name) is not default]
             for name, default in vars(Listener).items()
@@ -149,8 +161,8 @@ class Hooks:
         return self.root is not None and tx.output is self.root.output
 
     def _step(self, step: Any, tx: Any) -> Any:
-        if getattr(tx, "parent", None) is None and tx.f_code.co_filename.startswith("<torchweld"):
-            self.root = tx
+        if tx is not self.root and getattr(tx, "parent", None) is None and tx.f_code.co_filename == ENTRY_FILE:
+            self._start(tx)
         if not self._is_ours(tx) or tx.instruction_pointer is None:
             return step(tx)
         outer, self._current, self.failed_at = self._current, tx, None
@@ -234,11 +246,12 @@ class Hooks:
         initialize(tx, parent, code, *rest, **options)
 
     def _guard(self, evaluate: Any, shapes: Any, expression: Any, *rest: Any, **options: Any) -> Any:
+        tx = self._current
+        if ours := tx is not None and shapes is tx.output.shape_env:
+            self._ask("relies_on", self.cursor(tx), expression)
         try:
             return evaluate(shapes, expression, *rest, **options)
         except GuardOnDataDependentSymNode:
-            tx = self._current
-            ours = tx is not None and shapes is tx.output.shape_env
             if not ours or (value := self._ask("guard", self.cursor(tx), expression)) is None:
                 raise
         fact = {sympy.true: expression, sympy.false: sympy.Not(expression)}[value] if value.is_Boolean else None

@@ -51,6 +51,8 @@ class Oracle:
             self._thread = None
         self._values.clear()
         self._by_fake.clear()
+        self._symbols.clear()
+        self.origins.clear()
 
     def value(self, output: Any, node: Node) -> Any:
         self._advance(output)

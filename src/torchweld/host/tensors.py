@@ -17,6 +17,7 @@ TreeSpec = _pytree.TreeSpec
 require = torch._check
 dispatch_modes_active: Callable[[], int] = torch._C._len_torch_dispatch_stack
 without_dispatch_modes = _disable_current_modes
+_data_of: Callable[[torch.Tensor], torch.Tensor] = vars(torch._C.TensorBase)["data"].__get__
 
 # These kernels update running statistics, and neither their schema nor the version counter shows it.
 _UNDECLARED_WRITES = ("running_mean", "running_var")
@@ -64,6 +65,9 @@ def is_thin_subclass(value: Any) -> bool:
 
 def plain_view(tensor: torch.Tensor) -> torch.Tensor:
     with torch._C.DisableTorchFunctionSubclass():
+        # ``data`` runs no operator, and frozen weights have no history to lose.
+        if isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad:
+            return _data_of(tensor)
         return torch.Tensor.as_subclass(tensor, torch.Tensor)
 
 
@@ -143,9 +147,20 @@ def _nodes(graphs: list[torch.fx.GraphModule]) -> list[torch.fx.Node]:
 
 
 def may_write_in_place(graph: torch.fx.GraphModule) -> bool:
+    """Whether a graph may write to a tensor that it did not make itself."""
     for node in _nodes([graph]):
+        name = str(getattr(node.target, "__name__", node.target))
         if getattr(getattr(node.target, "_schema", None), "is_mutable", False) or node.kwargs.get("out") is not None:
             return True
-        if node.kwargs.get("inplace") or _IN_PLACE.search(str(getattr(node.target, "__name__", node.target))):
+        if (node.kwargs.get("inplace") or _IN_PLACE.search(name)) and ("norm" in name or not _writes_own(node)):
             return True
     return False
+
+
+def _writes_own(node: torch.fx.Node) -> bool:
+    written = getattr(next(iter(node.args), None), "meta", {}).get("example_value")
+    given = [part.meta.get("example_value") for part in node.graph.nodes if not part.op.startswith(("call", "output"))]
+    if isinstance(written, torch.SymInt):
+        return True
+    theirs = {storage_key(part) for part in given if isinstance(part, torch.Tensor)}
+    return isinstance(written, torch.Tensor) and storage_key(written) not in theirs

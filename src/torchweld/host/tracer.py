@@ -19,7 +19,7 @@ from torch._dynamo import config, convert_frame, guards
 from torch.fx import GraphModule
 
 from torchweld.host.cursor import Recipe, Scope
-from torchweld.host.hooks import Hooks, Listener, patched, raised_by_program
+from torchweld.host.hooks import ENTRY_FILE, Hooks, Listener, patched, raised_by_program
 from torchweld.host.oracle import Oracle, symbol_hints
 from torchweld.host.places import Frame
 
@@ -32,7 +32,6 @@ def {name}(fn, args, kwargs, hoisted, deferred):
         raise Finished
     return fn(*args, **kwargs)
 """
-_ENTRY_FILE = "<torchweld entry>"
 _SETTINGS = frozenset(vars(config)["_config"])
 
 _ALWAYS = {
@@ -106,13 +105,13 @@ class Tracer:
     def trace(
         self,
         scope: Scope,
-        listeners: list[Listener],
+        listeners: Callable[[], list[Listener]],
         oracle: Oracle,
         compiler: Compiler,
         settings: Mapping[str, Any],
     ) -> Captured:
         entry, changes = self._entry(), _Changes()
-        hooks = Hooks([*listeners, changes], oracle, scope)
+        hooks = Hooks(lambda: [*listeners(), changes], oracle, scope)
         pinned: list[Any] = []
         outcome: list[Any] = []
 
@@ -166,11 +165,11 @@ class Tracer:
 
     def _entry(self) -> FunctionType:
         text = _ENTRY.format(name=self._name)
-        linecache.cache[_ENTRY_FILE] = (len(text), None, text.splitlines(keepends=True), _ENTRY_FILE)
+        linecache.cache[ENTRY_FILE] = (len(text), None, text.splitlines(keepends=True), ENTRY_FILE)
         namespace: dict[str, Any] = {"is_dynamo_compiling": torch.compiler.is_dynamo_compiling, "Finished": _Finished}
         # Older releases rebuild a dict subclass with code that reads this global.
         namespace["torch"] = torch
-        exec(compile(text, _ENTRY_FILE, "exec"), namespace)
+        exec(compile(text, ENTRY_FILE, "exec"), namespace)
         return namespace.pop(self._name)
 
 
@@ -210,7 +209,7 @@ def _concrete(example: Any, hints: dict[Any, Any]) -> Any:
 
 def _forget_sizes(name: str) -> None:
     states = getattr(getattr(torch._dynamo, "pgo", None), "_CODE_STATE", None) or {}
-    for key in [key for key in list(states) if key.name == name and key.filename == _ENTRY_FILE]:
+    for key in [key for key in list(states) if key.name == name and key.filename == ENTRY_FILE]:
         states.pop(key, None)
 
 

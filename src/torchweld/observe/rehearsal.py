@@ -1,5 +1,6 @@
 """Running a piece of the program an extra time, stopping it before it does what cannot be undone."""
 
+import contextvars
 import io
 import logging
 import sys
@@ -13,7 +14,7 @@ import torch
 from torchweld.host.cursor import Declined, Hopeless
 from torchweld.host.tensors import plain_tensors, storage_key
 from torchweld.observe.journal import WriteJournal
-from torchweld.observe.snapshot import Snapshot, undo
+from torchweld.observe.snapshot import Change, Snapshot, redo, undo
 from torchweld.observe.streams import RandomState
 
 _COMPUTING = {
@@ -27,6 +28,8 @@ _READING_THE_SYSTEM = {"stat", "lstat", "fstat", "getcwd", "listdir", "scandir",
 _READING_THE_SYSTEM |= {"readlink", "access", "uname", "_path_normpath", "_path_splitroot_ex", "sched_getaffinity"}
 _EFFECTS = {"print", "input", "write", "writelines", "truncate", "tofile", "exit", "start_new_thread", "warn"}
 _SEEDING = {"manual_seed", "seed", "set_state", "setstate"}
+_TRUSTED = {*sys.stdlib_module_names, "torch", "numpy", "torchweld"}
+"""Packages whose own globals are caches, and no state of the program's."""
 _CALLING_OUT = ("torch.distributed", "multiprocessing", "subprocess", "socket")
 
 
@@ -40,6 +43,8 @@ class Rehearsal:
     """The ids of the modules whose globals it may read."""
     operators: int
     branched_on_a_tensor: bool
+    drawn: list[Change]
+    """What it drew from the generators that it was allowed."""
 
 
 class _Stopped(BaseException):
@@ -79,13 +84,20 @@ def rehearse(
     *,
     foreign: bool,
     scratch: Sequence[torch.Tensor] = (),
+    generators: Sequence[Any] = (),
     keep_draws: bool = False,
 ) -> Rehearsal:
-    """Run a piece that must change nothing but random streams and the ``scratch`` tensors.
+    """Run a piece that must change nothing but random streams, the ``generators`` and the ``scratch`` tensors.
 
     ``foreign`` lets it call unknown native code.
     """
-    reached, streams = Snapshot(inputs), RandomState()
+    spare = {storage_key(tensor) for tensor in scratch}
+
+    def could_be_written(array: Any) -> bool:
+        is_scratch = isinstance(array.base, torch.Tensor) and storage_key(array.base) in spare
+        return array.flags.writeable and not array.dtype.hasobject and not is_scratch
+
+    reached, streams = Snapshot(inputs, could_be_written), RandomState()
     stopped: list[str] = []
     tensors = _Tensors(reached, scratch)
 
@@ -99,14 +111,17 @@ def rehearse(
             stopped.append(reason)
             raise _Stopped
 
-    outer, raised = sys.getprofile(), None
+    def watched() -> Any:
+        sys.setprofile(watch)
+        try:
+            return piece(*inputs)
+        finally:
+            sys.setprofile(outer)
+
+    outer, raised, context = sys.getprofile(), None, contextvars.copy_context()
     try:
         with tensors.journal:
-            sys.setprofile(watch)
-            try:
-                result = piece(*inputs)
-            finally:
-                sys.setprofile(outer)
+            result = context.run(watched)
     except _Stopped:
         pass
     except Exception as error:
@@ -114,6 +129,10 @@ def rehearse(
     finally:
         changes, drawn = reached.changes(), streams.differs_from(RandomState())
         undo(changes)
+        own_draws = [change for change in changes if any(change.target is own for own in generators)]
+        changes = [change for change in changes if not any(change is draw for draw in own_draws)]
+        if not _same_variables(context, contextvars.copy_context()):
+            stopped.append("it sets a context variable, which changes what later code sees")
         stopped += ["it writes to a tensor that it was not given"] * tensors.put_back()
         if stopped or raised or changes or not keep_draws:
             streams.restore()
@@ -124,7 +143,14 @@ def rehearse(
     if changes:
         raise Hopeless(f"it changes {changes[0].label}")
     modules = {id(module) for module in list(sys.modules.values()) if getattr(module, "__dict__", None) in reached}
-    return Rehearsal(result, drawn, reached, modules, tensors.journal.operators, tensors.journal.read_a_truth_value)
+    if keep_draws:
+        redo(own_draws)
+    journal = tensors.journal
+    return Rehearsal(result, drawn, reached, modules, journal.operators, journal.read_a_truth_value, own_draws)
+
+
+def _same_variables(one: contextvars.Context, other: contextvars.Context) -> bool:
+    return len(one) == len(other) and all(variable in other and other[variable] is one[variable] for variable in one)
 
 
 def _entering(frame: FrameType, reached: Snapshot, foreign: bool) -> str | None:
@@ -134,12 +160,17 @@ def _entering(frame: FrameType, reached: Snapshot, foreign: bool) -> str | None:
         return "it logs"
     if module.startswith(_CALLING_OUT) and not code.co_name.lstrip("_").startswith(("is_", "get_", "rank_", "check_")):
         return None if "group" in code.co_name or not code.co_name[0].isalpha() else "it communicates"
-    if module.partition(".")[0] in (*sys.stdlib_module_names, "torch", "numpy", "torchweld"):
+    if module.partition(".")[0] in _TRUSTED:
         return None
     reached.add_namespace(namespace)
     named = [namespace.get(name) for name in code.co_names]
     named += [vars(m).get(name) for m in named if isinstance(m, ModuleType) and m is not sys for name in code.co_names]
     reached.add(named)
+    first = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+    for owner in (first if isinstance(first, type) else type(first), *named):
+        for cls in owner.__mro__ if isinstance(owner, type) else ():
+            if str(cls.__module__).partition(".")[0] not in _TRUSTED:
+                reached.add_class(cls)
     if reached.channels:
         return f"it can reach a {type(reached.channels[0]).__name__}, whose use cannot be undone"
     return "it calls native code" if reached.reaches_foreign_code and not foreign else None
@@ -164,6 +195,6 @@ def _calling(native: Any, frame: FrameType, reached: Snapshot, foreign: bool) ->
     if package == "io":
         mode = frame.f_locals.get("mode", "r" if frame.f_globals["__name__"] in sys.stdlib_module_names else "w")
         return "it opens a file" if name == "open" and not set(str(mode)) <= set("rbt") else None
-    if (package == "contextvars" and name != "get") or name in _SEEDING:
+    if name in _SEEDING:
         return f"it calls {name}, which changes what later code sees"
     return None if foreign or package in _COMPUTING else f"it calls {package}.{name}, which may have effects"

@@ -8,6 +8,7 @@ import queue
 import random
 import socket
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -119,6 +120,10 @@ NAMESPACE = Kind(_read_namespace, _write_namespace)
 CLASS = Kind(lambda cls: dict(vars(cls)), _write_class)
 SLOTS = Kind(_read_slots, _write_slots)
 GRADIENT = Kind(lambda tensor: [tensor.grad], lambda tensor, saved: setattr(tensor, "grad", saved[0]))
+ARRAY = Kind(
+    lambda array: [array.tobytes()],
+    lambda array, saved: array.__setitem__(..., sys.modules["numpy"].ndarray(array.shape, array.dtype, saved[0])),
+)
 _KINDS: list[tuple[Any, Kind]] = [
     (dict, DICT),
     (list, Kind(list.copy, lambda target, items: list.__setitem__(target, slice(None), items))),
@@ -129,14 +134,18 @@ _KINDS: list[tuple[Any, Kind]] = [
 ]
 
 
+def is_generator(value: Any) -> bool:
+    return _generator_kind(value) is not None
+
+
 def _generator_kind(value: Any) -> Kind | None:
     """Random generators that the program owns. The global ones are saved as streams."""
     if type(value) is random.Random and value is not random.getstate.__self__:  # type: ignore[attr-defined]
         return Kind(lambda own: [own.getstate()], lambda own, state: own.setstate(state[0]))
     if isinstance(value, torch.Generator):
         return Kind(
-            lambda own: [bytes(own.get_state().tolist())],
-            lambda own, state: own.set_state(torch.tensor(list(state[0]), dtype=torch.uint8)),
+            lambda own: [_bytes_of(own.get_state())],
+            lambda own, state: own.set_state(torch.frombuffer(bytearray(state[0]), dtype=torch.uint8)),
         )
     numpy = sys.modules.get("numpy.random")
     if numpy and isinstance(value, (numpy.Generator, numpy.RandomState)) and value is not numpy.get_state.__self__:
@@ -146,6 +155,10 @@ def _generator_kind(value: Any) -> Kind | None:
             lambda own, s: own.set_state(s[0].value) if legacy else setattr(own.bit_generator, "state", s[0].value),
         )
     return None
+
+
+def _bytes_of(state: torch.Tensor) -> bytes:
+    return ctypes.string_at(state.data_ptr(), state.numel())
 
 
 class _Opaque(str):
@@ -173,9 +186,12 @@ class Change:
 
 
 class Snapshot:
-    def __init__(self, roots: Iterable[Any] = ()) -> None:
+    def __init__(self, roots: Iterable[Any] = (), copies_array: Callable[[Any], bool] = lambda array: False) -> None:
+        """``copies_array`` picks the NumPy arrays whose values are kept too."""
+        self._copies_array = copies_array
         self._copies: list[tuple[Any, Kind, Any, str]] = []
         self._seen: dict[int, Any] = {}
+        self._classes: set[int] = set()
         self.tensors: list[tuple[torch.Tensor, int | None]] = []
         self.channels: list[Any] = []
         """Files, sockets, queues and iterators: using one cannot be undone."""
@@ -194,7 +210,7 @@ class Snapshot:
         if isinstance(target, ModuleType):
             self.add_namespace(vars(target))
         elif isinstance(target, type):
-            self._copy(target, CLASS, target.__name__)
+            self.add_class(target)
         elif isinstance(target, torch.Tensor):
             self.add([vars(target)])
             if target.is_leaf:
@@ -202,6 +218,12 @@ class Snapshot:
         else:
             self.add([target])
         return not any(target is channel for channel in self.channels)
+
+    def add_class(self, cls: type) -> None:
+        """A class's own attributes, which instances share."""
+        if id(cls) not in self._classes:
+            self._classes.add(id(cls))
+            self.add(value for value, _ in self._copy(cls, CLASS, cls.__name__) if not callable(value))
 
     def add_namespace(self, namespace: dict[str, Any]) -> None:
         if id(namespace) not in self._seen:
@@ -230,11 +252,16 @@ class Snapshot:
             return []
         if cls is FunctionType:
             return [(cell, value.__name__) for cell in value.__closure__ or ()]
+        if issubclass(cls, weakref.ref):
+            return [(weakref.ref.__call__(value), label)]
         if cls is MethodType:
             return [(value.__self__, label), (value.__func__, label)]
         if kind := _generator_kind(value):
             self.generators.append(value)
             self._copy(value, kind, "a random generator")
+            return []
+        if hasattr(cls, "__array_interface__") and hasattr(cls, "fill") and self._copies_array(value):
+            self._copy(value, ARRAY, label or "an array")
             return []
         found: list[tuple[Any, str]] = []
         kind = next((kind for classes, kind in _KINDS if issubclass(cls, classes)), None)

@@ -1,6 +1,5 @@
 """assume: compile the path that this call takes, and test in the graph that later calls take it too."""
 
-import ast
 import operator
 from collections.abc import Iterator
 from typing import Any
@@ -12,10 +11,10 @@ from torchweld.causes import Cause
 from torchweld.host.cursor import Cursor, Declined, Value
 from torchweld.host.places import Frame, frame_of
 from torchweld.host.tensors import require
-from torchweld.plan.entry import Entry
+from torchweld.plan.entry import Entry, Site
 from torchweld.repairs.base import Obstacle, Repair, in_backward, where
 from torchweld.source.definition import definition_of, site_of
-from torchweld.source.pieces import statement_at
+from torchweld.source.pieces import loop_steered_at
 
 FIRST_STATUS = 1 << 30
 """A graph's status is this, less the number of the first assumption that failed; or 0."""
@@ -36,13 +35,13 @@ class Assume(Repair):
         """A loop seldom runs equally long twice, so it is unrolled only where it cannot be restructured."""
         frame = obstacle.frame
         if obstacle.cause is Cause.DATA_DEPENDENT_BRANCH and frame and _is_loop_test(frame):
-            yield Entry.of(cls.name, obstacle.cause, site_of(frame.code, frame.namespace, frame.line))
+            yield Entry.of(cls.name, obstacle.cause, site_of(frame.code, frame.namespace, frame.line), unrolled=True)
 
     def truth(self, cursor: Cursor, tensor: Value) -> bool | None:
         frame, site = where(cursor)
         if not self._may(cursor, site) or len(self.attempt.branches) >= _MOST_BRANCHES:
             return None
-        if _is_loop_test(frame) and Entry.of(self.name, Cause.DATA_DEPENDENT_BRANCH, site) not in self.entries:
+        if (entry := self._branch_at(frame, site)) is None:
             return None
         try:
             outcome = bool(cursor.real(tensor))
@@ -50,7 +49,6 @@ class Assume(Repair):
             return None
         if cursor.is_left_to_chance(cursor.node(tensor), bool):
             return None
-        entry = Entry.of(self.name, Cause.DATA_DEPENDENT_BRANCH, site)
         test = torch.eq if outcome else torch.ne
         failed = cursor.call(test, cursor.method(cursor.as_tensor(tensor), "reshape", ()), 0)
         if cursor.in_subgraph:
@@ -66,6 +64,12 @@ class Assume(Repair):
             self.attempt.branches.append(entry)
         self.attempt.record(entry, frame, "a tensor's value decides which way Python goes", _ACTION)
         return outcome
+
+    def _branch_at(self, frame: Frame | None, site: Site | None) -> Entry | None:
+        if not _is_loop_test(frame):
+            return Entry.of(self.name, Cause.DATA_DEPENDENT_BRANCH, site)
+        entry = Entry.of(self.name, Cause.DATA_DEPENDENT_BRANCH, site, unrolled=True)
+        return entry if entry in self.entries else None
 
     def call(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
         """A truth value is read into Python to be branched on, and testing it here needs no synchronization."""
@@ -96,9 +100,11 @@ class Assume(Repair):
         if not self._may(cursor, site) or any(self._by_chance(cursor, expression, s) for s in expression.free_symbols):
             return None
         if value.is_Boolean:
-            entry, message = Entry.of(self.name, Cause.DATA_DEPENDENT_BRANCH, site), "decides which way Python goes"
+            entry, message = self._branch_at(frame, site), "decides which way Python goes"
         else:
             entry, message = Entry.of(self.name, Cause.DATA_DEPENDENT_SHAPE, site), "is needed as a Python number"
+        if entry is None:
+            return None
         self.attempt.guesses.update(dict.fromkeys(origins, entry))
         self.attempt.record(entry, frame, f"a number that comes from a tensor's values {message}", _ACTION)
         return value
@@ -124,7 +130,8 @@ class Assume(Repair):
         return cursor.call(operator.getitem, container, spell(index))
 
     def _may(self, cursor: Cursor, site: Any) -> bool:
-        return self.attempt.may(self.name, site) and not self.attempt.runs_only_once and not in_backward(cursor)
+        attempt = self.attempt
+        return attempt.may(self.name, site) and not (attempt.runs_only_once or attempt.loops or in_backward(cursor))
 
     def prepare(self, graph: GraphModule) -> None:
         """Return the status last, and keep a wrong path from indexing out of bounds or dividing by zero."""
@@ -141,7 +148,7 @@ class Assume(Repair):
 
 def _is_loop_test(frame: Frame | None) -> bool:
     definition = frame and definition_of(frame.code, frame.namespace)
-    return bool(frame and definition and isinstance(statement_at(definition, frame.line, frame.span), ast.While))
+    return bool(frame and definition and loop_steered_at(definition, frame.line, frame.span))
 
 
 def _disarm(graph: GraphModule, node: Node, status: Node) -> None:

@@ -11,6 +11,7 @@ from torchweld.causes import Cause, Finding
 from torchweld.host.cursor import Cursor, Recipe, Value
 from torchweld.host.hooks import Listener
 from torchweld.host.places import Frame, users_frame
+from torchweld.observe.snapshot import Change
 from torchweld.plan.entry import Entry, Site
 from torchweld.source.definition import site_of
 
@@ -63,6 +64,17 @@ class Memory:
     """Sealed calls, which a pending backward may need after their variant has gone."""
 
 
+@dataclass(frozen=True)
+class Emitter:
+    """A deferred effect. Both functions take the call's scope, then the target, arguments and keywords."""
+
+    emit: Callable[..., None]
+    reaches: Callable[..., Any]
+    """What the effect changes."""
+    can_be_undone: bool = False
+    """Only then does a trial emit it."""
+
+
 @dataclass
 class Attempt:
     """One trace: the repairs that it may use, and what its variant needs at run time."""
@@ -80,7 +92,7 @@ class Attempt:
     settings: dict[str, Any] = field(default_factory=dict)
     hoisted: list[Recipe] = field(default_factory=list)
     locks: list[Any] = field(default_factory=list)
-    emitters: list[Callable[..., None]] = field(default_factory=list)
+    emitters: list[Emitter] = field(default_factory=list)
     branches: list[Entry] = field(default_factory=list)
     """Assumptions that the graph tests, in order."""
     status: Value | None = None
@@ -97,6 +109,18 @@ class Attempt:
     subclasses: dict[str, Frame | None] = field(default_factory=dict)
     """Each tensor subclass that was met, and where it was first."""
     asked_if_compiling: bool = False
+    loops: int = 0
+    """How many restructured loops the trace is inside. What holds on one turn says little about the next."""
+    is_whole_program: bool = True
+    """False for a region of a fenced program."""
+    generators: list[Recipe] = field(default_factory=list)
+    """The program's own random generators that hoisted code draws from."""
+    drawn: list[Change] = field(default_factory=list)
+    """What tracing drew from them, to be put back."""
+    read_outside: set[int] = field(default_factory=set)
+    """The ids of the objects that hoisted and sealed code can reach."""
+    variables_set: dict[Any, list[Value]] = field(default_factory=dict)
+    """The values that the trace has given to each context variable, and not yet taken back."""
 
     def may(self, repair: str, site: Site | None = None) -> bool:
         return self.memory.refused.isdisjoint({(repair, None), (repair, site)})

@@ -1,24 +1,37 @@
 """defer: output is emitted after the graph, in order, with the values as they were."""
 
+import ast
+import collections
 import io
 import logging
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
+import torch
+
 from torchweld.causes import Cause
-from torchweld.host.cursor import Cursor, Declined, Value
+from torchweld.host.cursor import HOISTED, Cursor, Declined, Value
 from torchweld.host.places import Frame
+from torchweld.observe.snapshot import Snapshot
 from torchweld.plan.entry import Entry
-from torchweld.repairs.base import Attempt, Repair, in_backward, where
+from torchweld.repairs.base import Attempt, Emitter, Obstacle, Repair, in_backward, where
+from torchweld.repairs.twins import entry_for, pieces_round
+from torchweld.source.pieces import EXPRESSION
 
 _LEVELS = ("debug", "info", "warning", "warn", "error", "critical", "log")
 _FUNCTIONS = {id(function) for function in (print, warnings.warn, *(getattr(logging, name, print) for name in _LEVELS))}
 _STREAM_METHODS = ("write", "writelines", "flush")
 _BAR_METHODS = ("update", "refresh", "set_description", "set_description_str", "set_postfix", "set_postfix_str")
 _NAMES = {*_LEVELS, *_STREAM_METHODS, *_BAR_METHODS}
+_LOGGERS = (logging.Logger, logging.LoggerAdapter)
+_READING = {
+    *("str", "repr", "format", "join", "int", "float", "bool", "round", "len", "list", "tuple", "dict", "type"),
+    *("item", "tolist", "numpy", "detach", "cpu", "size", "numel", "dim", "flatten", "unique", "argmax", "argmin"),
+    *("min", "max", "sum", "abs", "mean", "std", "var", "median", "norm", "any", "all", "isnan", "isinf", "isfinite"),
+}
 _CALLERS_SHOWN = 4
 """Loggers and warnings may name a frame this far up."""
 
@@ -29,6 +42,8 @@ class Defer(Repair):
     def __init__(self, attempt: Attempt) -> None:
         super().__init__(attempt)
         self._shown: set[int] = set()
+        self._globals: set[str] = set()
+        self._histories: dict[tuple[Entry, int], Any] = {}
 
     def call(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
         function = cursor.peek(callee)
@@ -37,16 +52,68 @@ class Defer(Repair):
         return None
 
     def attribute(self, cursor: Cursor, receiver: Value, name: str) -> Value | None:
-        if name not in _NAMES and name.partition("_")[0] not in _LEVELS:
+        if name == "append":
+            return self._appending(cursor, receiver)
+        if not _may_emit(name) or not _emits(target := cursor.peek(receiver), name) or not self._may(cursor):
             return None
-        target = cursor.peek(receiver)
-        is_logger = isinstance(target, (logging.Logger, logging.LoggerAdapter)) and name.partition("_")[0] in _LEVELS
-        is_stream = name in _STREAM_METHODS and _is_stream(target)
-        is_bar = name in (*_BAR_METHODS, "write") and all(hasattr(type(target), method) for method in _BAR_METHODS)
-        if (is_logger or is_stream or is_bar) and self._may(cursor):
-            label = f"{type(target).__name__}.{name}"
-            return cursor.callback(partial(self._defer, receiver, name, label, is_logger or name == "flush"))
-        return None
+        returns_none = isinstance(target, _LOGGERS) or name == "flush"
+        return cursor.callback(partial(self._defer, receiver, name, f"{type(target).__name__}.{name}", returns_none))
+
+    def _appending(self, cursor: Cursor, receiver: Value) -> Value | None:
+        """Dynamo guards on the length of a list that it appends to, so a history would compile anew on every call."""
+        history = cursor.peek(receiver)
+        if type(history) not in (list, collections.deque) or not history or not cursor.is_unread(history):
+            return None
+        if cursor.in_subgraph or not self._may(cursor):
+            return None
+        find, kind, position = cursor.recipe(receiver), type(history), len(self.attempt.hoisted)
+        self.attempt.hoisted.append(lambda scope: _exactly(kind, find(scope)))
+        cursor.scope[HOISTED].append(history)
+        emitter = Emitter(
+            lambda scope, _, values, __: scope[HOISTED][position].append(*values),
+            lambda scope, *_: scope[HOISTED][position],
+            can_be_undone=True,
+        )
+
+        def append(cursor: Cursor, args: list[Value], kwargs: dict[str, Value]) -> Value:
+            frame, site = where(cursor)
+            entry = Entry.of(self.name, Cause.RECOMPILE_PYTHON_VALUE, site, append=True)
+            self._histories[entry, id(history)] = history
+            self.attempt.record(entry, frame, "a list grows on every call", "appends to it after the graph")
+            return self._emit_later(cursor, emitter, None, tuple(args), {})
+
+        return cursor.callback(append)
+
+    @classmethod
+    def propose(cls, obstacle: Obstacle) -> Iterator[Entry]:
+        """Where it is the message that does not trace, that is put together after the graph too."""
+        for definition, _, candidate in pieces_round(obstacle, depth=1):
+            call = candidate.nodes[0]
+            if candidate.cut.form == EXPRESSION and isinstance(call, ast.Call) and _only_reports(call):
+                yield entry_for(cls.name, obstacle, definition, candidate)
+
+    def replace_piece(self, cursor: Cursor, entry: Entry, piece: Callable[..., Any], inputs: list[Value]) -> Value:
+        used = piece.__code__.co_names
+        named = [piece.__globals__.get(name, piece.__builtins__.get(name)) for name in used]  # type: ignore[attr-defined]
+        named += [vars(found).get(name) for found in named if isinstance(found, ModuleType) for name in used]
+        known = [*named, *map(cursor.peek, inputs)]
+        if not any(id(found) in _FUNCTIONS or any(_emits(found, name) for name in used) for found in known):
+            raise Declined("it is not a print, a log or a write")
+        if not self._may(cursor) or not cursor.result_is_unused or any(isinstance(n, torch.Tensor) for n in named):
+            raise Declined("it cannot wait until the graph has ended")
+        self._shown.update(Snapshot(named).ids())
+        self._globals.update(used)
+        values = tuple(self._as_it_is_now(cursor, value) for value in inputs)
+        emit = _through(cursor.frames()[-_CALLERS_SHOWN:-1])
+        emitter = Emitter(lambda _, __, given, ___: emit(piece, given, {}), lambda _, __, given, ___: (named, given))
+        frame, message = self.explain(cursor, entry, "a message is put together from tensors")
+        self.attempt.record(entry, frame, message, "puts the message together and emits it after the graph, in order")
+        return self._emit_later(cursor, emitter, None, values, {})
+
+    def _emit_later(self, cursor: Cursor, emitter: Emitter, *effect: Any) -> Value:
+        cursor.emit_later(len(self.attempt.emitters), *effect)
+        self.attempt.emitters.append(emitter)
+        return cursor.wrap(None)
 
     def _may(self, cursor: Cursor) -> bool:
         return self.attempt.may(self.name, where(cursor)[1]) and not in_backward(cursor)
@@ -65,12 +132,15 @@ class Defer(Repair):
             raise Declined(f"the result of {label} is used")
         values = tuple(self._as_it_is_now(cursor, value) for value in args)
         keywords = {name: self._as_it_is_now(cursor, value) for name, value in kwargs.items()}
-        cursor.emit_later(len(self.attempt.emitters), target, values, keywords)
-        self.attempt.emitters.append(_emitter(cursor.frames()[-_CALLERS_SHOWN:], method))
+        emit = _through(cursor.frames()[-_CALLERS_SHOWN:])
+        emitter = Emitter(
+            lambda _, found, *given: emit(getattr(found, method) if method else found, *given),
+            lambda _, found, __, named: (found, named.get("file")),
+        )
         frame, site = where(cursor)
         entry = Entry.of(self.name, Cause.SIDE_EFFECT, site)
         self.attempt.record(entry, frame, f"{label} cannot run inside a graph", "emits it after the graph, in order")
-        return cursor.wrap(None)
+        return self._emit_later(cursor, emitter, target, values, keywords)
 
     def _as_it_is_now(self, cursor: Cursor, value: Value) -> Value:
         kind, copy = cursor.kind(value), partial(self._as_it_is_now, cursor)
@@ -89,9 +159,41 @@ class Defer(Repair):
         return value
 
     def finish(self, cursor: Cursor) -> None:
-        if self._shown and cursor.changes(self._shown):
+        if (self._shown and cursor.changes(self._shown)) or (self._globals and cursor.rebinds(self._globals)):
             self.attempt.memory.refused.add((self.name, None))
             raise Declined("an object is changed in the same call that prints it")
+        for (entry, key), history in self._histories.items():
+            if not cursor.is_unread(history) or key in self.attempt.read_outside:
+                self.attempt.memory.refused.add((self.name, entry.site))
+                self.attempt.declined = entry, "the call also reads the list that it appends to"
+                raise Declined(self.attempt.declined[1])
+
+
+def _exactly(kind: type, found: Any) -> Any:
+    if type(found) is not kind:
+        raise TypeError(f"expected a {kind.__name__}")
+    return found
+
+
+def _may_emit(method: str) -> bool:
+    return method in _NAMES or method.partition("_")[0] in _LEVELS
+
+
+def _emits(target: Any, method: str) -> bool:
+    if isinstance(target, _LOGGERS):
+        return method.partition("_")[0] in _LEVELS
+    is_bar = method in (*_BAR_METHODS, "write") and all(hasattr(type(target), name) for name in _BAR_METHODS)
+    return is_bar or (method in _STREAM_METHODS and _is_stream(target))
+
+
+def _only_reports(call: ast.Call) -> bool:
+    """A call that may emit, whose arguments call nothing that could draw, write or change state."""
+    outer, *inner = (
+        getattr(node.func, "attr", None) or getattr(node.func, "id", "")
+        for node in ast.walk(call)
+        if isinstance(node, ast.Call)
+    )
+    return (outer == "print" or _may_emit(outer)) and _READING.issuperset(inner)
 
 
 def _is_stream(target: Any) -> bool:
@@ -104,7 +206,7 @@ def _is_stream(target: Any) -> bool:
 def _relay(callee: Any, args: Any, kwargs: Any) -> Any: return callee(*args, **kwargs)  # fmt: skip
 
 
-def _emitter(frames: tuple[Frame, ...], method: str | None) -> Callable[..., None]:
+def _through(frames: tuple[Frame, ...]) -> Callable[..., None]:
     """Calls through frames that look like the program's, so that records and warnings name its lines."""
     relays = [
         FunctionType(
@@ -114,8 +216,7 @@ def _emitter(frames: tuple[Frame, ...], method: str | None) -> Callable[..., Non
         for frame in reversed(frames)
     ]
 
-    def emit(target: Any, args: Any, kwargs: Any) -> None:
-        callee = getattr(target, method) if method else target
+    def emit(callee: Any, args: Any, kwargs: Any) -> None:
         for relay in relays:
             callee, args, kwargs = relay, (callee, args, kwargs), {}
         callee(*args, **kwargs)

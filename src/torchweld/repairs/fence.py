@@ -15,6 +15,10 @@ class Communication(Declined):
     """A trial must never communicate, so every rank makes its collectives in Python, in eager's order."""
 
 
+class Address(Declined):
+    """Native code that runs after a region may be handed this address."""
+
+
 class Fence(Repair):
     name = "fence"
 
@@ -23,6 +27,8 @@ class Fence(Repair):
             raise Communication(f"{function.__name__} communicates with other ranks")
         if args and cursor.peek(callee) is next and cursor.is_outside_iterator(args[0]):
             raise Declined("an iterator from outside the call advances, which no trial could take back")
+        if not self.attempt.is_whole_program and cursor.name_of(callee) == "data_ptr" and cursor.is_method(callee):
+            raise Address("a tensor's address is taken, and the graph would free the tensor before it is used")
         return None
 
 

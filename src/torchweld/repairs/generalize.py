@@ -7,6 +7,7 @@ from torchweld.host.cursor import Cursor, Declined, Value
 from torchweld.host.places import readable_path
 from torchweld.plan.entry import Entry
 from torchweld.repairs.base import Attempt, Repair, where
+from torchweld.repairs.rephrasings import needs_plain_numbers
 
 
 class Generalize(Repair):
@@ -47,4 +48,23 @@ class Generalize(Repair):
         entry = Entry.of(self.name, Cause.RECOMPILE_PYTHON_VALUE, site, lookup=True)
         message = "a list is indexed by a number that changes between calls"
         self.attempt.record(entry, frame, message, "looks the item up before the graph, and passes it in")
-        return cursor.hoisted_input(item, varying=type(item) is int)
+        return cursor.hoisted_input(item, varying=True)
+
+    def call(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
+        """Dynamo fixes the argument of most of ``math``, so a schedule would compile once for each step."""
+        function = cursor.peek(callee)
+        if kwargs or not needs_plain_numbers(function) or not self.attempt.may(self.name):
+            return None
+        if not any(cursor.kind(value) == "symbol" for value in args):
+            return None
+        try:
+            operands = cursor.recipe(cursor.wrap(tuple(args)))
+            result = function(*operands(cursor.scope))
+        except (Declined, ArithmeticError, ValueError):
+            return None
+        self.attempt.hoisted.append(lambda scope: function(*operands(scope)))
+        frame, site = where(cursor)
+        entry = Entry.of(self.name, Cause.RECOMPILE_PYTHON_VALUE, site, arithmetic=True)
+        message = f"{function.__name__} is applied to a number that changes between calls"
+        self.attempt.record(entry, frame, message, "computes it before the graph, and passes it in")
+        return cursor.hoisted_input(result, varying=True)

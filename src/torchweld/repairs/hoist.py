@@ -10,18 +10,26 @@ import torch
 from torchweld.causes import Cause
 from torchweld.host.cursor import Cursor, Declined, Value
 from torchweld.host.tensors import flatten
-from torchweld.observe.rehearsal import rehearse
-from torchweld.observe.snapshot import Snapshot
+from torchweld.observe.rehearsal import Rehearsal, rehearse
+from torchweld.observe.snapshot import Snapshot, is_generator
+from torchweld.observe.streams import RandomState
 from torchweld.plan.entry import Entry
-from torchweld.repairs.base import Obstacle, Repair, in_backward, where
+from torchweld.repairs import context_variables
+from torchweld.repairs.base import Attempt, Obstacle, Repair, in_backward, where
+from torchweld.repairs.draws import Chance, is_global_draw
 from torchweld.repairs.twins import entry_for, mentions_tensors, pieces_round
 
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
+_STAYS_SET = "a context variable stays set after the call"
 _NOT_FOR = (Cause.DATA_DEPENDENT_BRANCH, Cause.DATA_DEPENDENT_SHAPE, Cause.DISTRIBUTED)
 
 
 class Hoist(Repair):
     name = "hoist"
+
+    def __init__(self, attempt: Attempt) -> None:
+        super().__init__(attempt)
+        self._chance = Chance()
 
     @classmethod
     def propose(cls, obstacle: Obstacle) -> Iterator[Entry]:
@@ -31,14 +39,32 @@ class Hoist(Repair):
                     yield entry_for(cls.name, obstacle, definition, candidate)
 
     def replace_piece(self, cursor: Cursor, entry: Entry, piece: Callable[..., Any], inputs: list[Value]) -> Value:
+        context_variables.require_none_set(self.attempt)
         recipes = [cursor.recipe(value) for value in inputs]
         given = [recipe(cursor.scope) for recipe in recipes]
         if cursor.changes(Snapshot(given).ids()):
             raise Declined("it reads state that the call has changed before")
-        rehearsal = rehearse(piece, given, foreign=False, keep_draws=True)
+        generators = [value for value in given if is_generator(value)]
+        rehearsal = rehearse(piece, given, foreign=False, generators=generators, keep_draws=True)
+        self.attempt.drawn += rehearsal.drawn
+        self._vet(cursor, rehearsal)
+        self.attempt.streams.update(rehearsal.streams)
+        self.attempt.generators += [find for find, value in zip(recipes, given, strict=True) if is_generator(value)]
+        self.attempt.read_outside.update(rehearsal.reached.ids())
+        self.attempt.hoisted.append(lambda scope: piece(*[recipe(scope) for recipe in recipes]))
+        is_drawn = bool(rehearsal.streams or rehearsal.drawn)
+        fallback = "Python draws a random number" if is_drawn else "Dynamo cannot trace this code"
+        frame, message = self.explain(cursor, entry, fallback)
+        self.attempt.record(entry, frame, message, "runs it before the graph on every call, and passes its result in")
+        result = cursor.hoisted_input(rehearsal.result, varying=is_drawn)
+        if is_drawn:
+            self._chance.add(cursor, result, lambda: piece(*given), generators)
+        return result
+
+    def _vet(self, cursor: Cursor, rehearsal: Rehearsal) -> None:
         if cursor.changes(rehearsal.reached.ids()) or cursor.changes(rehearsal.namespaces):
             raise Declined("it reads state that the call has changed before")
-        if rehearsal.streams and (cursor.in_subgraph or in_backward(cursor)):
+        if (rehearsal.streams or rehearsal.drawn) and cursor.in_subgraph:
             raise Declined("it draws random numbers where they may be drawn again")
         if cursor.draws_from(rehearsal.streams) or set(rehearsal.streams) & self.attempt.sealed_streams:
             raise Declined("it would draw random numbers ahead of earlier draws")
@@ -46,11 +72,38 @@ class Hoist(Repair):
             raise Declined("its result is part of the computation of gradients")
         if any(cursor.writes_to(tensor) for tensor, _ in rehearsal.reached.tensors):
             raise Declined("it can read a tensor that the graph has changed")
-        self.attempt.streams.update(rehearsal.streams)
-        self.attempt.hoisted.append(lambda scope: piece(*[recipe(scope) for recipe in recipes]))
-        frame, message = self.explain(cursor, entry, "Dynamo cannot trace this code")
-        self.attempt.record(entry, frame, message, "runs it before the graph on every call, and passes its result in")
-        return cursor.hoisted_input(rehearsal.result)
+
+    def call(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
+        """Hoisting every draw keeps them in order, which Dynamo's own replay of some of them would not."""
+        function = cursor.peek(callee)
+        if not is_global_draw(function) or cursor.in_subgraph or not self.attempt.may(self.name, where(cursor)[1]):
+            return None
+        entry = Entry.of(self.name, Cause.UNTRACEABLE_PYTHON, where(cursor)[1], draw=True)
+        given, before = [cursor.wrap(tuple(args)), cursor.wrap(kwargs)], RandomState()
+        try:
+            return self.replace_piece(cursor, entry, lambda values, named: function(*values, **named), given)
+        except Declined:
+            before.restore()
+            return None
+
+    def relies_on(self, cursor: Cursor, expression: Any) -> None:
+        self._chance.relies_on(expression)
+
+    def attribute(self, cursor: Cursor, receiver: Value, name: str) -> Value | None:
+        if name not in ("set", "get", "reset") or not self.attempt.may(self.name):
+            return None
+        method = context_variables.method_of(self.attempt, cursor, receiver, name)
+        if method is not None and name == "set":
+            frame, site = where(cursor)
+            entry = Entry.of(self.name, Cause.UNTRACEABLE_PYTHON, site, variable=True)
+            self.attempt.record(entry, frame, "a context variable is set", "follows its value while tracing")
+        return method
+
+    def finish(self, cursor: Cursor) -> None:
+        if any(self.attempt.variables_set.values()):
+            self.attempt.memory.refused.add((self.name, None))
+            self.attempt.declined = next(e for e in self.attempt.acts if e.get("variable")), _STAYS_SET
+            raise Declined(_STAYS_SET)
 
     def context(self, cursor: Cursor, manager: Value) -> Value | None:
         if not isinstance(cursor.peek(manager), _LOCKS) or in_backward(cursor):

@@ -1,5 +1,6 @@
 """Calls that Dynamo cannot trace, said again in words that it can. Dynamo traces these; nothing runs them."""
 
+import math
 from typing import Any
 
 import torch
@@ -27,4 +28,25 @@ def sorted_pairs(pairs: Any) -> list[Any]:
     return [(key, table[key]) for key in sorted(table)]
 
 
+def on_a_tensor(operator: Any, number: Any) -> Any:
+    """A function of ``math``. Where that would raise, the result is not finite, and eager answers."""
+    result = operator(_as_double(number))
+    if result.dtype is not torch.bool and not result.isfinite():
+        raise ValueError("math domain error")
+    return result.item()
+
+
+def _as_double(number: Any) -> torch.Tensor:
+    if isinstance(number, torch.Tensor):
+        return number.detach().reshape(()).double()
+    return torch.scalar_tensor(number, dtype=torch.float64)
+
+
+def needs_plain_numbers(function: Any) -> bool:
+    return getattr(function, "__self__", None) is math and function.__name__ in _NOT_SYMBOLIC
+
+
+_UNARY = ("isnan", "isinf", "isfinite", "exp", "expm1", "log", "log10", "log1p", "sin", "cos", "tan", "tanh", "erf")
+_NOT_SYMBOLIC = {*_UNARY, "pow", "atan2", "lgamma", "gamma", "hypot", "fmod"}
+MATH = {name: getattr(torch, name) for name in _UNARY}
 OPERATORS = {function.__name__: function for function in (equal, allclose, is_nonzero)}

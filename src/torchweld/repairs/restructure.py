@@ -1,6 +1,5 @@
 """restructure: a loop or a branch that a tensor steers becomes an operator that holds all its paths."""
 
-import ast
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,17 +7,17 @@ from typing import Any
 import torch
 
 from torchweld.causes import Cause
-from torchweld.host.control_flow import branch, loop
+from torchweld.host.control_flow import new_flow
 from torchweld.host.cursor import Cursor, Declined, Value
 from torchweld.host.tensors import may_write_in_place
 from torchweld.plan.entry import Entry
 from torchweld.repairs import rephrasings
 from torchweld.repairs.base import Attempt, Obstacle, Repair, where
 from torchweld.repairs.size_arithmetic import from_sizes
-from torchweld.source.definition import definition_of, span_of
-from torchweld.source.pieces import BRANCH, LOOP, Cut, can_cut, statement_at
+from torchweld.source.definition import definition_of
+from torchweld.source.pieces import LOOP, PEELED_LOOP, can_cut, flows_round
 
-_ACTIONS = {LOOP: "compiles the loop as one torch.while_loop", BRANCH: "compiles both ways, under torch.cond"}
+_AS_A_LOOP, _AS_A_BRANCH = "compiles the loop as one torch.while_loop", "compiles both ways, under torch.cond"
 _TAKE_A_TENSOR_FIRST = {"pad", "reshape", "narrow", "as_strided", "tile", "unflatten", "roll"}
 _TAKE_SIZES = {
     *_TAKE_A_TENSOR_FIRST,
@@ -41,29 +40,36 @@ class Restructure(Repair):
         definition = frame and definition_of(frame.code, frame.namespace)
         if obstacle.cause is not Cause.DATA_DEPENDENT_BRANCH or not frame or not definition:
             return
-        statement = statement_at(definition, frame.line, frame.span)
-        if isinstance(statement, (ast.While, ast.If)):
-            form = LOOP if isinstance(statement, ast.While) else BRANCH
-            span = definition.relative(span_of(statement))
-            if can_cut(definition, Cut(form, span_of(statement))):
-                yield Entry.of(cls.name, obstacle.cause, definition.site(statement.lineno), form=form, span=span)
+        for cut in flows_round(definition, frame.line, frame.span):
+            if can_cut(definition, cut):
+                site, span = definition.site(cut.span[0]), definition.relative(cut.span)
+                yield Entry.of(cls.name, obstacle.cause, site, form=cut.form, span=span)
 
     def replace_piece(self, cursor: Cursor, entry: Entry, piece: Callable[..., Any], inputs: list[Value]) -> Value:
-        *functions, carried = cursor.items(cursor.call(piece, *inputs))
-        tensors = [value for value in cursor.items(carried) if cursor.kind(value) == "tensor"]
-        if any(map(cursor.is_input_memory, tensors)):
-            raise Declined("on the path that leaves it alone, the result would no longer be the argument itself")
-        parameters = cursor.inputs_with_gradients()
-        result = cursor.call(loop if entry.get("form") == LOOP else branch, *functions, carried)
-        if any(map(may_write_in_place, cursor.newest_subgraphs())):
-            raise Declined("one of its paths changes a tensor in place")
+        def copying(inner: Cursor, args: list[Value], _: object) -> Value:
+            if inner.is_input_memory(args[0]):
+                raise Declined("on the path that leaves it alone, the result would no longer be the argument itself")
+            self._copied.append((entry, args[0], inner.writes_so_far(args[0])))
+            return inner.wrap(None)
+
+        def traced(inner: Cursor, args: list[Value], _: object) -> Value:
+            if any(map(may_write_in_place, inner.newest_subgraphs())):
+                raise Declined("one of its paths changes a tensor in place")
+            self._copied += [(entry, tensor, inner.writes_so_far(tensor)) for tensor in inner.tensors_in(args[0])]
+            return inner.wrap(None)
+
+        def is_symbol(inner: Cursor, args: list[Value], _: object) -> Value:
+            return inner.wrap(inner.kind(args[0]) == "symbol")
+
+        parameters, is_loop = cursor.inputs_with_gradients(), entry.get("form") in (LOOP, PEELED_LOOP)
+        self.attempt.loops += is_loop
+        result = cursor.call(piece, cursor.call(new_flow, *map(cursor.callback, (copying, traced, is_symbol))), *inputs)
+        self.attempt.loops -= is_loop
         if torch.is_grad_enabled() and cursor.inputs_with_gradients() != parameters:
             raise Declined("a parameter on a path that is not taken would get a gradient of zeros, not None")
-        tensors += [value for value in cursor.items(result) if cursor.kind(value) == "tensor"]
-        self._copied += [(entry, tensor, cursor.writes_so_far(tensor)) for tensor in tensors]
         frame, _ = self.explain(cursor, entry, "")
         message = "a tensor's value decides which way Python goes"
-        self.attempt.record(entry, frame, message, _ACTIONS[str(entry.get("form"))], _UNCHECKED)
+        self.attempt.record(entry, frame, message, _AS_A_LOOP if is_loop else _AS_A_BRANCH, _UNCHECKED)
         return result
 
     def subscript(self, cursor: Cursor, container: Value, index: Value) -> Value | None:
@@ -90,6 +96,9 @@ class Restructure(Repair):
             return None
         if name == "sorted" and len(args) == 1 and not kwargs and cursor.is_dict_items(args[0]):
             return cursor.call(rephrasings.sorted_pairs, args[0])
+        if name in rephrasings.MATH and rephrasings.needs_plain_numbers(cursor.peek(callee)):
+            is_data = len(args) == 1 and (cursor.is_tensor(args[0]) or cursor.comes_from_data(args[0]))
+            return cursor.call(rephrasings.on_a_tensor, rephrasings.MATH[name], args[0]) if is_data else None
         if name == "apply" and (apart := _told_apart(cursor, args)) is not None:
             return cursor.call(callee, *apart, **kwargs)
         if name not in (*_TAKE_SIZES, *rephrasings.OPERATORS, "tolist") or not cursor.is_torch_operator(callee):

@@ -13,6 +13,7 @@ from torchweld.causes import Cause
 from torchweld.host.cursor import Cursor, Declined, Hopeless, Value
 from torchweld.host.tensors import unflatten
 from torchweld.plan.entry import Entry
+from torchweld.repairs import context_variables
 from torchweld.repairs.base import Attempt, Obstacle, Repair, in_backward
 from torchweld.repairs.sealing import operators, shape_rules
 from torchweld.repairs.sealing.body import Builder, SealedBody, layout_of, sizes_of
@@ -52,6 +53,7 @@ class Seal(Repair):
                 yield entry_for(cls.name, obstacle, definition, candidate)
 
     def replace_piece(self, cursor: Cursor, entry: Entry, piece: Callable[..., Any], inputs: list[Value]) -> Value:
+        context_variables.require_none_set(self.attempt)
         arguments = _Arguments(cursor, inputs)
         tensors = [cursor.real(tensor) for tensor in arguments.tensors]
         numbers = [cursor.real(number) for number in arguments.symbols]
@@ -102,6 +104,7 @@ class Seal(Repair):
         if any(output.requires_grad for output in seen.outputs) and (draws or any(seen.written) or in_backward(cursor)):
             raise Declined("its gradient cannot be found by running it again")
         self._reached.update(seen.rehearsal.reached.ids(), seen.rehearsal.namespaces)
+        self.attempt.read_outside.update(seen.rehearsal.reached.ids())
         # An id means something only while its object lives.
         self._probes.append(seen)
 
@@ -224,7 +227,8 @@ def _has_other_paths(candidate: Candidate) -> bool:
 def _only_converts(candidate: Candidate) -> bool:
     """An address means nothing outside the operator that holds its tensor."""
     node = candidate.nodes[-1]
-    if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in ("data_ptr", "data_as"):
+    value = node.value if isinstance(node, ast.Assign) else node
+    if isinstance(value, ast.Call) and getattr(value.func, "attr", "") in ("data_ptr", "data_as"):
         return True
     addresses = any(isinstance(n, ast.Attribute) and n.attr in ("data_ptr", "ctypes") for n in ast.walk(node))
     return candidate.cut.form == CALL and addresses

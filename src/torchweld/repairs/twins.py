@@ -91,7 +91,7 @@ def pieces_round(
             continue
         innermost = False
         if definition := definition_of(frame.code, frame.namespace):
-            found = list(candidates(definition, at.line, at.span))
+            found = list(candidates(definition, at.line, at.span, frame.fleeting))
             for candidate in sorted(found, key=lambda candidate: candidate.repeated):
                 if frame.fleeting.isdisjoint(_read_whole(candidate)) and can_cut(definition, candidate.cut):
                     yield definition, frame, candidate

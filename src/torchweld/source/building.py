@@ -8,6 +8,10 @@ from types import CodeType
 from typing import Any
 
 
+class CannotCut(Exception):
+    """A span names nothing that can be moved."""
+
+
 def build_code(node: ast.FunctionDef | ast.Lambda, like: CodeType, owner: str | None, free: Iterable[str]) -> CodeType:
     """The code of ``node`` in the file of ``like``, with ``free`` as the variables of an enclosing scope."""
     node.args.defaults, node.args.kw_defaults = [], [None] * len(node.args.kwonlyargs)

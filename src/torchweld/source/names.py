@@ -127,9 +127,17 @@ def captured(function: ast.AST) -> set[str]:
     return names
 
 
-def can_move(statement: ast.AST, in_loop: bool = False) -> bool:
-    """Whether a statement means the same inside a function of its own."""
-    if isinstance(statement, (ast.Return, ast.Yield, ast.YieldFrom, ast.Await, ast.Global, ast.Nonlocal)):
+def always_returns(statements: Sequence[ast.AST]) -> bool:
+    last = statements[-1] if statements else None
+    both = isinstance(last, ast.If) and always_returns(last.body) and always_returns(last.orelse)
+    return both or isinstance(last, ast.Return)
+
+
+def can_move(statement: ast.AST, in_loop: bool = False, may_return: bool = False) -> bool:
+    """Whether a statement means the same inside a function of its own. ``may_return``: its result is returned."""
+    if isinstance(statement, (ast.Yield, ast.YieldFrom, ast.Await, ast.Global, ast.Nonlocal)):
+        return False
+    if isinstance(statement, ast.Return) and not may_return:
         return False
     if isinstance(statement, (ast.Break, ast.Continue)):
         return in_loop
@@ -138,7 +146,7 @@ def can_move(statement: ast.AST, in_loop: bool = False) -> bool:
     if isinstance(statement, SCOPES):
         return True
     looped = statement.body if isinstance(statement, LOOPS) else []
-    return all(can_move(child, in_loop or child in looped) for child in ast.iter_child_nodes(statement))
+    return all(can_move(child, in_loop or child in looped, may_return) for child in ast.iter_child_nodes(statement))
 
 
 def reads_own_frame(function: ast.AST) -> bool:

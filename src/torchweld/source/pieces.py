@@ -2,13 +2,15 @@
 
 import ast
 import copy
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
-from torchweld.source import names
+from torchweld.source import flows, names
 from torchweld.source.building import (
+    CannotCut,
     expression,
     is_made_up,
     just_after,
@@ -19,12 +21,11 @@ from torchweld.source.building import (
 )
 from torchweld.source.definition import Definition, Function, Span, span_of
 
-CALL, EXPRESSION, STATEMENTS, LOOP, BRANCH = "call", "expression", "statements", "loop", "branch"
+CALL, EXPRESSION, STATEMENTS = "call", "expression", "statements"
+LOOP, PEELED_LOOP, BRANCH, CHOICE = "loop", "peeled-loop", "branch", "choice"
 _LONGEST_RUN = 12
-
-
-class CannotCut(Exception):
-    """The span names nothing that can be moved."""
+_READ_IN_THE_PIECE = ("ctypes", "grad", "nbytes", "itemsize", "strides", "flags", "__array_interface__")
+"""Attributes of a tensor or an array that a graph cannot carry."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Cut:
     form: str
     """``call`` leaves the arguments behind; ``expression`` and ``statements`` take everything.
 
-    A ``loop`` or ``branch`` piece returns its test and its bodies as functions, then the variables that they carry.
+    The other forms are control flow, which the piece hands to the ``Flow`` that it is given first.
     """
     span: Span
 
@@ -45,8 +46,11 @@ class Candidate:
     """A comprehension or a part of one, which would tie the graph to its length."""
 
 
-def candidates(definition: Definition, line: int, span: Span | None) -> Iterator[Candidate]:
-    """The pieces round a place in a function, from the smallest up."""
+def candidates(definition: Definition, line: int, span: Span | None, fleeting: frozenset[str]) -> Iterator[Candidate]:
+    """The pieces round a place in a function, from the smallest up.
+
+    ``fleeting``: variables that no piece can be given, so that it must take in the statements that bind them.
+    """
     if names.reads_own_frame(definition.node):
         return
     path = _path_to(definition.node, line, span)
@@ -60,12 +64,42 @@ def candidates(definition: Definition, line: int, span: Span | None) -> Iterator
         if isinstance(node, (ast.Call, ast.ListComp)) or (is_whole_value and _is_read(node)):
             yield Candidate(Cut(EXPRESSION, span_of(node)), [node], repeated)
         if isinstance(node, ast.stmt):
-            for run in _runs_round(node, path[depth - 1]):
+            for run in _runs_round(node, path[depth - 1], fleeting):
                 yield Candidate(Cut(STATEMENTS, span_of(run[0], run[-1])), run, False)
 
 
 def statement_at(definition: Definition, line: int, span: Span | None) -> ast.stmt | None:
     return next((n for n in reversed(_path_to(definition.node, line, span)[1:]) if isinstance(n, ast.stmt)), None)
+
+
+def flows_round(definition: Definition, line: int, span: Span | None) -> Iterator[Cut]:
+    """The ways to cut out the loop or the branch whose test stands at a place."""
+    if loop := loop_steered_at(definition, line, span):
+        if isinstance(loop, ast.While) and not isinstance(loop.test, ast.Constant):
+            yield Cut(LOOP, span_of(loop))
+        yield Cut(PEELED_LOOP, span_of(loop))
+        return
+    path = _path_to(definition.node, line, span)
+    for parent, node in reversed(list(itertools.pairwise(path))):
+        if isinstance(node, ast.IfExp):
+            yield Cut(CHOICE, span_of(node))
+        elif isinstance(node, ast.If):
+            block = _block_of(node, parent)
+            yield Cut(BRANCH, span_of(node, node if names.can_move(node) else block[-1]))
+        if isinstance(node, ast.stmt):
+            return
+
+
+def loop_steered_at(definition: Definition, line: int, span: Span | None) -> ast.While | ast.For | None:
+    """The loop that goes on or ends by the test at a place."""
+    statements = [node for node in _path_to(definition.node, line, span)[1:] if isinstance(node, ast.stmt)]
+    inner, outer = [None, None, *statements][-1:-3:-1]
+    if isinstance(inner, ast.While):
+        return inner
+    is_counted = isinstance(outer, ast.For) and getattr(getattr(outer.iter, "func", None), "id", "") == "range"
+    if isinstance(outer, (ast.While, ast.For)) and flows.breaks(inner) and (is_counted or isinstance(outer, ast.While)):
+        return outer
+    return None
 
 
 class Twin:
@@ -80,7 +114,7 @@ class Twin:
 
     def cut(self, cut: Cut, marker: str) -> CodeType:
         """Put a call of ``marker`` in the piece's place, and return the piece as a function of its inputs."""
-        if cut.form in (STATEMENTS, LOOP, BRANCH):
+        if cut.form in (STATEMENTS, LOOP, PEELED_LOOP, BRANCH):
             return self._cut_statements(cut, marker)
         for parent in ast.walk(self.node):
             for child in ast.iter_child_nodes(parent):
@@ -123,54 +157,41 @@ class Twin:
                     piece.args[position] = inputs.take(argument)
             for keyword in piece.keywords:
                 keyword.value = inputs.take(keyword.value)
-        piece = inputs.visit(piece)
+        piece = flows.choice(inputs.visit(piece)) if form == CHOICE else inputs.visit(piece)
         body = template("PIECE" if isinstance(parent, ast.Expr) else "return PIECE", node, PIECE=piece)
         _replace(parent, node, marker_call(marker, inputs.values, node))
-        return self._function(inputs.names, body, node)
+        return self._function([flows.FLOW] * (form == CHOICE) + inputs.names, body, node)
 
     def _cut_statements(self, cut: Cut, marker: str) -> CodeType:
         block, start, end = self.block_with(cut.span)
         run = block[start:end]
-        returns = isinstance(run[-1], ast.Return)
+        returns = names.always_returns(run)
         written = names.stored(run)
         if written & ((set(self.definition.code.co_freevars) | names.captured(self.node)) - names.captured(_as(run))):
             raise CannotCut("the statements bind a name that another function shares")
-        if written - self._variables or not all(map(names.can_move, run[:-1] if returns else run)):
+        if written - self._variables or not all(names.can_move(s, may_return=returns) for s in run):
             raise CannotCut("the statements cannot move")
         outputs = [] if returns else sorted(written & names.read_after(self.node, run))
-        if cut.form == LOOP:
+        if cut.form in (LOOP, PEELED_LOOP):
             outputs = sorted({*outputs, *(written & names.read_first(run))})
         inputs = _Inputs(self._variables - written, run[0])
         body = [inputs.visit(copy.deepcopy(statement)) for statement in run]
-        carried = sorted(written & (names.read_first(run) | (set(outputs) - names.surely_stored(run))))
+        sure = flows.stored_by_any_turn(run[0]) if cut.form == PEELED_LOOP else names.surely_stored(run)
+        carried = sorted(written & (names.read_first(run) | (set(outputs) - sure)))
         call = marker_call(marker, [*inputs.values, *(expression(name, run[0]) for name in carried)], run[0])
         block[start:end] = template("return CALL" if returns else f"{listed(outputs)} = CALL", run[0], CALL=call)
         block[start].end_lineno, block[start].end_col_offset = cut.span[2:]
-        ending = f"return {listed(outputs)}"
-        body = body + template(ending, run[-1]) if cut.form == STATEMENTS else _as_functions(body[0], carried, ending)
-        return self._function(inputs.names + carried, body, run[0])
+        if cut.form == STATEMENTS:
+            return self._function(inputs.names + carried, body + template(f"return {listed(outputs)}", run[-1]), run[0])
+        if cut.form == BRANCH:
+            body = flows.branch(body, carried, outputs)
+        else:
+            body = flows.loop(body, carried, outputs, peel=cut.form == PEELED_LOOP)
+        return self._function([flows.FLOW, *inputs.names, *carried], body, run[0])
 
     def _function(self, parameters: list[str], body: list[ast.stmt], at: ast.AST) -> CodeType:
         node = template(f"def piece({', '.join(parameters)}): BODY", at, BODY=body)[0]
         return self.definition.build(node, free=()).replace(co_name=self.definition.code.co_name)
-
-
-def _as_functions(statement: Any, carried: list[str], ending: str) -> list[ast.stmt]:
-    is_loop = isinstance(statement, ast.While)
-    if (
-        not isinstance(statement, (ast.While, ast.If))
-        or (is_loop and statement.orelse)
-        or names.stored([statement.test])
-    ):
-        raise CannotCut("it is not a plain loop or branch")
-    blocks = {"body_": statement.body} if is_loop else {"then_": statement.body, "otherwise_": statement.orelse}
-    if not all(names.can_move(inner) for block in blocks.values() for inner in block):
-        raise CannotCut("it is left by break or continue")
-    given = ", ".join(carried)
-    functions = template(f"def test_({given}): return TEST", statement.test, TEST=statement.test)
-    for name, block in blocks.items():
-        functions += template(f"def {name}({given}):\n BLOCK\n {ending}", statement, BLOCK=block)
-    return functions + template(f"return test_, {', '.join(blocks)}, {listed(carried)}", statement)
 
 
 def can_cut(definition: Definition, cut: Cut) -> bool:
@@ -215,7 +236,7 @@ class _Inputs(ast.NodeTransformer):
 
     def visit_Attribute(self, node: ast.Attribute) -> Any:
         root: ast.expr = node
-        while isinstance(root, ast.Attribute) and root.attr not in ("ctypes", "grad"):
+        while isinstance(root, ast.Attribute) and root.attr not in _READ_IN_THE_PIECE:
             root = root.value
         if isinstance(node.ctx, ast.Load) and isinstance(root, ast.Name) and root.id in self._variables:
             return self._once(node)
@@ -265,16 +286,23 @@ def _path_to(function: Function, line: int, span: Span | None) -> list[ast.AST]:
     return path
 
 
-def _runs_round(statement: ast.stmt, parent: Any) -> Iterator[list[ast.stmt]]:
-    """The statement, then it with the later statements that use what it bound."""
-    blocks = [parent.body] if isinstance(parent, ast.FunctionDef) else names.blocks_of(parent)
-    block = next((block for block in blocks if statement in block), [statement])
+def _runs_round(statement: ast.stmt, parent: Any, fleeting: frozenset[str]) -> Iterator[list[ast.stmt]]:
+    """The statement; it with the later statements that use what it bound; it with the earlier ones that it uses."""
+    block = _block_of(statement, parent)
     start = block.index(statement)
     if not isinstance(statement, (ast.Expr, ast.Return)):
         yield [statement]
     for end in range(start + 1, min(len(block), start + _LONGEST_RUN)):
         if not is_made_up(block[end]) and names.loaded([block[end]]) & names.stored(block[start:end]):
             yield block[start : end + 1]
+    for first in range(start - 1, max(start - _LONGEST_RUN, -1), -1):
+        if not is_made_up(block[first]) and names.stored([block[first]]) & fleeting & names.loaded([statement]):
+            yield block[first : start + 1]
+
+
+def _block_of(statement: ast.stmt, parent: Any) -> list[ast.stmt]:
+    blocks = [parent.body] if isinstance(parent, ast.FunctionDef) else names.blocks_of(parent)
+    return next((block for block in blocks if statement in block), [statement])
 
 
 def _as(run: list[ast.stmt]) -> ast.AST:

@@ -17,8 +17,15 @@ from torchweld.source.building import (
 )
 from torchweld.source.definition import Definition, register
 
-ENTER, REGIONS, UNBOUND = "__enter_callee__", "__regions__", "__unbound__"
-"""Free variables of a split function: wraps a callee; runs region ``i``; stands for a variable without a value."""
+# The free variables of a split function.
+ENTER = "__enter_callee__"
+"""Wraps a callee."""
+REGIONS = "__regions__"
+"""Item ``i`` runs region ``i``."""
+UNBOUND = "__unbound__"
+"""Stands for a variable without a value."""
+HOLD = "__hold_variables__"
+"""Each region calls it first."""
 
 
 class Unbound:
@@ -68,14 +75,14 @@ def entering_attribute(definition: Definition, attribute: str) -> CodeType:
 
 def _build(definition: Definition, node: Any) -> CodeType:
     keep_variables(node, definition.code.co_freevars)
-    return definition.build(node, tuple(dict.fromkeys((*definition.code.co_freevars, ENTER, REGIONS, UNBOUND))))
+    return definition.build(node, tuple(dict.fromkeys((*definition.code.co_freevars, ENTER, REGIONS, UNBOUND, HOLD))))
 
 
 class _EnterCalls(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> Any:
         self.generic_visit(node)
-        # These two look at the frame that calls them.
-        if getattr(node.func, "id", "") not in ("super", "locals"):
+        # These look at the frame that calls them.
+        if getattr(node.func, "id", "") not in ("super", "locals", HOLD):
             node.func = expression(f"{ENTER}(CALLEE)", node.func, CALLEE=node.func)
         return node
 
@@ -139,7 +146,7 @@ class _Splitter:
     def _can_join(self, statement: Any) -> bool:
         troubled = any(statement.lineno <= line <= statement.end_lineno for line in self._lines)
         movable = isinstance(statement, ast.Return) or names.can_move(statement)
-        movable &= not isinstance(statement, names.SCOPES)
+        movable &= not isinstance(statement, names.SCOPES) and not _is_hold(statement)
         return self._outline and movable and not troubled and statement is not self._lone
 
     def _kept(self, statement: Any, bound: set[str], guarded: bool) -> ast.stmt:
@@ -167,7 +174,7 @@ class _Splitter:
         outputs = [] if returns else sorted(written & self._locals & self._read_after(run))
         inputs = sorted((names.read_first(run) & self._locals) | (set(outputs) - sure))
         doubtful = set(inputs) - (bound - self._deleted)
-        body = [_CheckBound(doubtful).visit(statement) for statement in run]
+        body = template(f"{HOLD}()", just_after(at)) + [_CheckBound(doubtful).visit(statement) for statement in run]
         for keyword, declared in (("nonlocal", written & self._shared), ("global", written & self._globals)):
             if declared:
                 body = template(f"{keyword} {', '.join(sorted(declared))}", just_after(at)) + body
@@ -196,4 +203,9 @@ class _Splitter:
 
 def _does_work(run: list[ast.stmt]) -> bool:
     kinds = (ast.Call, ast.BinOp, ast.AugAssign, ast.Subscript, ast.UnaryOp)
-    return any(isinstance(node, kinds) for node in names.own_nodes(run))
+    return any(isinstance(node, kinds) for node in names.own_nodes(s for s in run if not _is_hold(s)))
+
+
+def _is_hold(statement: ast.stmt) -> bool:
+    call = statement.value if isinstance(statement, ast.Expr) else None
+    return isinstance(call, ast.Call) and getattr(call.func, "id", None) == HOLD

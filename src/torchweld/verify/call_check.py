@@ -48,8 +48,8 @@ class CallCheck:
         """The graph's inputs in the trial."""
 
     def will_change(self, objects: Iterable[Any]) -> None:
-        self._targets = list(objects)
-        for target in self._targets:
+        for target in objects:
+            self._targets.append(target)
             if not self._before.add_written(target):
                 raise CannotTakeBack(f"the call advances a {type(target).__name__}")
 

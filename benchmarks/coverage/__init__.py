@@ -1,0 +1,1 @@
+"""How much of real libraries compiles: python -m benchmarks.coverage"""

@@ -1,0 +1,99 @@
+"""A loop or a branch, rewritten as functions that are handed to a ``Flow``."""
+
+import ast
+import copy
+from typing import Any
+
+from torchweld.source import names
+from torchweld.source.building import CannotCut, expression, listed, template
+
+FLOW = "flow_"
+
+
+def breaks(statement: ast.AST | None) -> bool:
+    """``if ...: ...; break``"""
+    return isinstance(statement, ast.If) and isinstance(statement.body[-1], ast.Break) and not statement.orelse
+
+
+def stored_by_any_turn(loop: Any) -> set[str]:
+    if not isinstance(loop, (ast.While, ast.For)):
+        raise CannotCut("it is not a loop")
+    return names.surely_stored(_until_break(loop.body)) | names.stored([loop.target] if hasattr(loop, "target") else [])
+
+
+def choice(node: ast.expr) -> ast.expr:
+    if not isinstance(node, ast.IfExp):
+        raise CannotCut("it is not a conditional expression")
+    text = f"{FLOW}.branch(TEST, lambda: THEN, lambda: OTHERWISE, ())"
+    return expression(text, node, TEST=_test(node.test), THEN=node.body, OTHERWISE=node.orelse)
+
+
+def branch(run: list[ast.stmt], carried: list[str], outputs: list[str]) -> list[ast.stmt]:
+    """An ``if``. Where it may return, ``run`` also holds all that follows it."""
+    statement, *rest = run
+    if not isinstance(statement, ast.If):
+        raise CannotCut("it is not a branch")
+    paths = [[*block, *copy.deepcopy(rest)] for block in (statement.body, statement.orelse)]
+    return _branch("return", _test(statement.test), paths, carried, outputs, statement)
+
+
+def loop(run: list[Any], carried: list[str], state: list[str], peel: bool) -> list[ast.stmt]:
+    """A ``while``, or a ``for`` over a range, with at most one ``break``, at its top level."""
+    node = run[0]
+    if len(run) > 1 or not isinstance(node, (ast.While, ast.For)) or node.orelse:
+        raise CannotCut("it is not a plain loop")
+    start = [s for name in state if name not in carried for s in template(f"{name} = None", node)]
+    counter, turn = [], _until_break(node.body)
+    ending, after = node.body[len(turn) : len(turn) + 1], node.body[len(turn) + 1 :]
+    if isinstance(node, ast.For):
+        counter, test = ["at_"], expression("at_ < end_", node)
+        start += template(f"at_, end_, stride_ = {FLOW}.bounds(STEPS)", node, STEPS=node.iter)
+        turn = [ast.copy_location(ast.Assign([node.target], expression("at_", node)), node), *turn]
+        turn += template("at_ = at_ + stride_", node)
+    else:
+        test = _test(node.test)
+    last = ending[0].body[:-1] if ending else []
+    if not all(map(names.can_move, [*node.body[: len(_until_break(node.body))], *last, *after])):
+        raise CannotCut("it is left in more than one way")
+    turn += template(
+        f"broke_ = {FLOW}.truth(TEST)", node, TEST=_test(ending[0].test) if ending else ast.Constant(False)
+    )
+    if changed := sorted(names.stored([*last, *after]) & set(state)):
+        given = sorted({*changed, *(names.stored([*last, *after]) & names.read_first([*last, *after]))})
+        turn += _branch(f"{listed(changed)} =", expression("broke_", node), [last, after], given, changed, node)
+    elif last or after:
+        raise CannotCut("it does something beside its variables")
+    everything = ", ".join([*counter, *state])
+    text = (
+        f"def test_({everything}): return TEST\n"
+        f"def turn_({everything}):\n TURN\n return broke_, {everything}\n"
+        f"return {FLOW}.loop(test_, turn_, {listed([*counter, *state])}, {peel})[{len(counter)}:]"
+    )
+    return start + template(text, node, TEST=test, TURN=turn)
+
+
+def _branch(
+    use: str, test: ast.expr, paths: list[list[ast.stmt]], given: list[str], outputs: list[str], at: ast.AST
+) -> list[ast.stmt]:
+    statements = []
+    for name, path in zip(("then_", "otherwise_"), paths, strict=True):
+        statements += template(f"def {name}({', '.join(given)}):\n PATH\n return {listed(outputs)}", at, PATH=path)
+    return statements + template(f"{use} {FLOW}.branch(TEST, then_, otherwise_, {listed(given)})", at, TEST=test)
+
+
+def _until_break(body: list[ast.stmt]) -> list[ast.stmt]:
+    return body[: next((position for position, statement in enumerate(body) if breaks(statement)), len(body))]
+
+
+def _test(node: ast.expr) -> ast.expr:
+    """``and``, ``or`` and ``not`` would ask a tensor for its truth."""
+    if names.stored([node]):
+        raise CannotCut("its test binds a name")
+    if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
+        return expression(f"{FLOW}.negate(TEST)", node, TEST=_test(node.operand))
+    if not isinstance(node, ast.BoolOp):
+        return node
+    result, method = _test(node.values[0]), "both" if isinstance(node.op, ast.And) else "either"
+    for value in node.values[1:]:
+        result = expression(f"{FLOW}.{method}(FIRST, lambda: SECOND)", node, FIRST=result, SECOND=_test(value))
+    return result
