@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
-COMMANDS = ("run", "check", "explain", "doctor", "reduce")
+COMMANDS = ("run", "check", "explain", "doctor", "patch", "reduce")
 
 # Whatever follows the script or module belongs to it, even where it looks like one of our options.
-_LAUNCHERS = ("run", "check", "reduce")
+_LAUNCHERS = ("run", "check", "patch", "reduce")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

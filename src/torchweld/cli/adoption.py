@@ -19,9 +19,9 @@ from torchweld.engine.summary import Summary
 class Adoption:
     """An import hook that lasts until the process ends, as the script's threads and exit handlers do."""
 
-    def __init__(self, plan: Path | None = None) -> None:
+    def __init__(self, plan: Path | None = None, watcher: Callable[[Any], None] | None = None) -> None:
         self.summaries: Callable[[], list[Summary]] = list
-        self._plan = plan
+        self._plan, self._watcher = plan, watcher
         self._importing = False
         self._adopted = ExitStack()
         if "torch" in sys.modules:
@@ -57,7 +57,9 @@ class Adoption:
     def _adopt(self) -> None:
         # The script may have seeded this stream already, and some of the engine's imports draw from it.
         state = random.getstate()
-        from torchweld.engine.api import adopt_torch_compile
+        from torchweld.engine.api import adopt_torch_compile, watchers
 
         random.setstate(state)
+        if self._watcher is not None:
+            watchers.append(self._watcher)
         self.summaries = self._adopted.enter_context(adopt_torch_compile(self._plan))

@@ -20,6 +20,8 @@ from torchweld.host.tracer import default_backend, recompile_limit_setting
 
 _torch_compile = torch.compile
 _collections: list[list[Program]] = []
+watchers: list[Callable[[Program], None]] = []
+"""Each is told of a program while the code that asked for it is still on the stack."""
 
 
 def compile(
@@ -74,6 +76,8 @@ def weld(model: Any, settings: Settings) -> Any:
     compiled = weld_module(model, settings) if isinstance(model, torch.nn.Module) else weld_function(model, settings)
     for programs in _collections:
         programs.append(_program(compiled))
+    for watcher in watchers:
+        watcher(_program(compiled))
     return compiled
 
 

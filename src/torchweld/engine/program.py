@@ -11,6 +11,7 @@ from torchweld.engine.graph_call import GraphCall
 from torchweld.engine.ledger import Ledger
 from torchweld.engine.region import Region
 from torchweld.engine.summary import RegionSummary, Summary
+from torchweld.engine.variant import Variant
 from torchweld.host import profiling
 from torchweld.host.backends import Backend
 from torchweld.host.modes import set_frame_hook, wants_eager
@@ -93,6 +94,9 @@ class Program:
 
     def freeze(self) -> None:
         self.context.frozen = True
+
+    def variants(self) -> list[Variant]:
+        return [variant for region in self._fences.regions for variant in region.learner.variants.all()]
 
     def summary(self) -> Summary:
         context, ledger, root = self.context, self.context.ledger, self._root

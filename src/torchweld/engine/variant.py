@@ -34,6 +34,7 @@ class Variant:
         self._hoisted, self._locks, self._emitters = attempt.hoisted, attempt.locks, attempt.emitters
         self._branches, self._guesses = attempt.branches, attempt.guesses
         self.findings = attempt.acts
+        self.deeds = attempt.deeds
         self.runs_only_once = attempt.runs_only_once
         self.asked_if_compiling = attempt.asked_if_compiling
         self._early_streams = tuple(attempt.streams)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from types import CodeType
@@ -19,7 +20,9 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from torchweld.host.oracle import Oracle
 from torchweld.host.places import Frame
+from torchweld.host.reads import Read, read_of
 from torchweld.host.tensors import version
+from torchweld.source.definition import Span
 
 Value = Any
 """Dynamo's stand-in for a Python value."""
@@ -134,6 +137,15 @@ class Cursor:
     def result_is_unused(self) -> bool:
         return bool(self._tx.instructions[self._tx.instruction_pointer].opname == "POP_TOP")
 
+    @property
+    def tested_span(self) -> Span | None:
+        """The expression whose truth the current instruction asks for. Python 3.11 gives a jump no span of its own."""
+        tx = self._tx
+        if not re.search("_IF_TRUE|_IF_FALSE|UNARY_NOT|TO_BOOL", tx.current_instruction.opname):
+            return None
+        at = getattr(tx.instructions[tx.indexof[tx.current_instruction] - 1], "positions", None)
+        return (at.lineno, at.col_offset, at.end_lineno, at.end_col_offset) if at and None not in at else None
+
     # Looking at values
 
     def kind(self, value: Value) -> str:
@@ -217,6 +229,11 @@ class Cursor:
             return self.oracle.evaluate(self._output, expression)
         except Exception as error:
             raise Declined(f"the graph up to here does not run: {error}") from error
+
+    def reads_in(self, expression: Any) -> list[Read]:
+        """Where each data-dependent number in an expression was read."""
+        origins = self.oracle.origins
+        return [read_of(s, origins[s], self.evaluate(s)) for s in expression.free_symbols if s in origins]
 
     def peek(self, value: Value) -> Any:
         """The Python object behind a value, or None. No guard is added."""

@@ -1,6 +1,7 @@
 """Where in the user's program a trace stands."""
 
 import functools
+import inspect
 import linecache
 import re
 import sysconfig
@@ -61,6 +62,20 @@ def users_frame(frames: tuple[Frame, ...]) -> Frame | None:
     """The innermost frame that belongs to the user or to a library built on torch."""
     theirs = [frame for frame in frames if not is_infrastructure(frame.file)]
     return next((frame for frame in reversed(theirs) if knows_torch(frame.namespace)), theirs[-1] if theirs else None)
+
+
+def calling_frame() -> Frame | None:
+    """The innermost running line that is not infrastructure."""
+    frame = inspect.currentframe()
+    while frame is not None and is_infrastructure(frame.f_code.co_filename):
+        frame = frame.f_back
+    if frame is None:
+        return None
+    at: Any = getattr(inspect.getframeinfo(frame, context=0), "positions", None)
+    span = (at.lineno, at.col_offset, at.end_lineno, at.end_col_offset) if at and None not in at else None
+    # Reading the line now keeps the file's text as it ran.
+    linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+    return Frame(frame.f_code, frame.f_globals, frame.f_lineno, span)
 
 
 def knows_torch(namespace: dict[str, Any]) -> bool:

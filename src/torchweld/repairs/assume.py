@@ -65,6 +65,7 @@ class Assume(Repair):
             self.attempt.status = status
             self.attempt.branches.append(entry)
         self.attempt.record(entry, frame, "a tensor's value decides which way Python goes", _ACTION)
+        self.attempt.witness("truth", entry, cursor, outcome=outcome, tested=cursor.tested_span)
         return outcome
 
     def call(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
@@ -101,6 +102,8 @@ class Assume(Repair):
             entry, message = Entry.of(self.name, Cause.DATA_DEPENDENT_SHAPE, site), "is needed as a Python number"
         self.attempt.guesses.update(dict.fromkeys(origins, entry))
         self.attempt.record(entry, frame, f"a number that comes from a tensor's values {message}", _ACTION)
+        facts = {"expression": expression, "value": value, "reads": cursor.reads_in(expression)}
+        self.attempt.witness("guard", entry, cursor, tested=cursor.tested_span, **facts)
         return value
 
     def _by_chance(self, cursor: Cursor, expression: Any, symbol: Any) -> bool:

@@ -50,6 +50,16 @@ class Obstacle:
         return tuple((frame.code, frame.line, frame.span) for frame in self.frames), self.message
 
 
+@dataclass(frozen=True)
+class Deed:
+    """One act of a repair, with what ``torchweld patch`` needs to say it again in plain torch."""
+
+    kind: str
+    entry: Entry | None
+    frames: tuple[Frame, ...]
+    facts: dict[str, Any]
+
+
 @dataclass
 class Memory:
     """What a region's repairs have learnt from its earlier traces and calls."""
@@ -97,9 +107,13 @@ class Attempt:
     subclasses: dict[str, Frame | None] = field(default_factory=dict)
     """Each tensor subclass that was met, and where it was first."""
     asked_if_compiling: bool = False
+    deeds: list[Deed] = field(default_factory=list)
 
     def may(self, repair: str, site: Site | None = None) -> bool:
         return self.memory.refused.isdisjoint({(repair, None), (repair, site)})
+
+    def witness(self, kind: str, entry: Entry | None, cursor: Cursor, **facts: Any) -> None:
+        self.deeds.append(Deed(kind, entry, cursor.frames(with_variables=False), facts))
 
     def record(self, entry: Entry, frame: Frame | None, message: str, action: str, *unchecked: str) -> None:
         if entry in self.acts:

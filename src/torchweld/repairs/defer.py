@@ -70,6 +70,7 @@ class Defer(Repair):
         frame, site = where(cursor)
         entry = Entry.of(self.name, Cause.SIDE_EFFECT, site)
         self.attempt.record(entry, frame, f"{label} cannot run inside a graph", "emits it after the graph, in order")
+        self.attempt.witness("output", entry, cursor, target=cursor.peek(target), method=method)
         return cursor.wrap(None)
 
     def _as_it_is_now(self, cursor: Cursor, value: Value) -> Value:

@@ -50,6 +50,7 @@ class Hoist(Repair):
         self.attempt.hoisted.append(lambda scope: piece(*[recipe(scope) for recipe in recipes]))
         frame, message = self.explain(cursor, entry, "Dynamo cannot trace this code")
         self.attempt.record(entry, frame, message, "runs it before the graph on every call, and passes its result in")
+        self.attempt.witness("hoist", entry, cursor, result=type(rehearsal.result), draws=bool(rehearsal.streams))
         return cursor.hoisted_input(rehearsal.result)
 
     def context(self, cursor: Cursor, manager: Value) -> Value | None:
@@ -63,4 +64,5 @@ class Hoist(Repair):
             self.attempt.locks.append(lock)
         entry = Entry.of(self.name, Cause.UNTRACEABLE_PYTHON, site, lock=True)
         self.attempt.record(entry, frame, "a lock cannot be taken inside a graph", "holds the lock round the graph")
+        self.attempt.witness("lock", entry, cursor)
         return cursor.call(contextlib.nullcontext, True)

@@ -10,6 +10,7 @@ import torch
 from torchweld.causes import Cause
 from torchweld.host.control_flow import branch, loop
 from torchweld.host.cursor import Cursor, Declined, Value
+from torchweld.host.reads import makers_of
 from torchweld.host.tensors import may_write_in_place
 from torchweld.plan.entry import Entry
 from torchweld.repairs import rephrasings
@@ -64,6 +65,7 @@ class Restructure(Repair):
         frame, _ = self.explain(cursor, entry, "")
         message = "a tensor's value decides which way Python goes"
         self.attempt.record(entry, frame, message, _ACTIONS[str(entry.get("form"))], _UNCHECKED)
+        self.attempt.witness("paths", entry, cursor)
         return result
 
     def subscript(self, cursor: Cursor, container: Value, index: Value) -> Value | None:
@@ -77,11 +79,13 @@ class Restructure(Repair):
         entry = Entry.of(self.name, Cause.SCALAR_EXTRACTION, site, gather=True)
         can_gather = self.attempt.may(self.name, site) and (position.is_cpu or position.device == table.device)
         if table.dim() > 1 or not can_gather:
+            self.attempt.witness("select", None, cursor)
             return cursor.call(torch.select, container, 0, self._number(cursor, index))
         gathered = cursor.call(operator.getitem, container, cursor.method(cursor.as_tensor(index), "reshape", 1))
         item = cursor.method(gathered, "reshape", ())
         self._copied += [(entry, tensor, cursor.writes_so_far(tensor)) for tensor in (container, item)]
         self.attempt.record(entry, frame, "a scalar tensor is read into Python to index a table", "gathers the item")
+        self.attempt.witness("gather", entry, cursor)
         return item
 
     def call(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
@@ -89,15 +93,20 @@ class Restructure(Repair):
         if not self.attempt.may(self.name):
             return None
         if name == "sorted" and len(args) == 1 and not kwargs and cursor.is_dict_items(args[0]):
+            self.attempt.witness("rephrasing", None, cursor, name=name)
             return cursor.call(rephrasings.sorted_pairs, args[0])
         if name == "apply" and (apart := _told_apart(cursor, args)) is not None:
+            self.attempt.witness("rephrasing", None, cursor, name=name)
             return cursor.call(callee, *apart, **kwargs)
         if name not in (*_TAKE_SIZES, *rephrasings.OPERATORS, "tolist") or not cursor.is_torch_operator(callee):
             return None
         operands = [cursor.receiver(callee), *args] if cursor.is_method(callee) else args
         if name in rephrasings.OPERATORS:
+            self.attempt.witness("rephrasing", None, cursor, name=name)
             return cursor.call(rephrasings.OPERATORS[name], *operands, **kwargs)
         if name == "tolist":
+            if cursor.example(operands[0]).is_floating_point():
+                self.attempt.witness("rephrasing", None, cursor, name=name)
             return (
                 cursor.call(rephrasings.tolist, *operands) if cursor.example(operands[0]).is_floating_point() else None
             )
@@ -131,6 +140,7 @@ class Restructure(Repair):
         frame, site = where(cursor)
         entry = Entry.of(self.name, Cause.SCALAR_EXTRACTION, site, arithmetic=True)
         self.attempt.record(entry, frame, "a size is held in a tensor", "does its arithmetic on sizes instead")
+        self.attempt.witness("arithmetic", entry, cursor, reads=makers_of(cursor.node(tensor)))
         return known
 
     def compared(self, cursor: Cursor, operand: Value) -> Value | None:
@@ -141,6 +151,7 @@ class Restructure(Repair):
         scalars = [cursor.is_tensor(item) and not cursor.example(item).dim() for item in items]
         if not any(scalars) or not self.attempt.may(self.name):
             return None
+        self.attempt.witness("comparison", None, cursor)
         numbers = [self._number(cursor, item) if scalar else item for item, scalar in zip(items, scalars, strict=True)]
         return cursor.call(operand.python_type(), tuple(numbers))
 

@@ -87,6 +87,8 @@ class Seal(Repair):
         frame, message = self.explain(cursor, entry, "Dynamo cannot see into this code")
         action = "runs it as one opaque operator inside the graph, and checks its results' shapes on every call"
         self.attempt.record(entry, frame, message, action, _UNCHECKED)
+        facts = arguments.described(inputs, tensors, numbers)
+        self.attempt.witness("seal", entry, cursor, body=body, rules=rules, under_autograd=any(wanted), **facts)
         return self._call_operator(cursor, body, arguments, rules, seen)
 
     def _vet(self, cursor: Cursor, seen: Probe, takes_tensors: bool) -> None:
@@ -182,6 +184,14 @@ class _Arguments:
             return (*sizes_of(tensors), *(read(tensors, numbers) for read in readers))
 
         self.features = features
+
+    def described(self, inputs: list[Value], tensors: list[torch.Tensor], numbers: list[int]) -> dict[str, Any]:
+        """The kind of each input, and the rank and device of each tensor."""
+        given = [
+            type(build(tensors, numbers)).__name__ if kind in ("constant", "symbol", "object") else kind
+            for kind, build in zip(map(self._cursor.kind, inputs), self.builders, strict=True)
+        ]
+        return {"given": given, "ranks": [t.dim() for t in tensors], "devices": [t.device for t in tensors]}
 
     def traced_features(self) -> list[Value]:
         cursor = self._cursor

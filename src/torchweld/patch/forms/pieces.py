@@ -1,0 +1,102 @@
+"""The piece that an entry cut from a function, as nodes of the file and as text."""
+
+import ast
+import io
+import tokenize
+from dataclasses import dataclass
+from typing import Any
+
+from torchweld.host.places import Frame
+from torchweld.patch.changes import Act, Edit, NoForm
+from torchweld.patch.draft import Draft
+from torchweld.source import names
+from torchweld.source.definition import definition_of, span_of
+from torchweld.source.pieces import CALL, EXPRESSION, CannotCut, Cut, Twin
+
+_MARKER = "<torchweld patch>"
+
+
+@dataclass(frozen=True)
+class Piece:
+    form: str
+    nodes: list[Any]
+    inputs: list[ast.expr]
+    """What the repair was given, in its order."""
+    outputs: list[str]
+    function: str
+
+    @property
+    def is_expression(self) -> bool:
+        return self.form in (CALL, EXPRESSION)
+
+
+def piece_of(draft: Draft, frame: Frame, acts: list[Act]) -> Piece:
+    entry, definition = acts[0].entry, definition_of(frame.code, frame.namespace)
+    if (
+        entry is None
+        or definition is None
+        or len({(a.entry.get("form"), a.entry.get("span")) for a in acts if a.entry}) > 1
+    ):
+        raise NoForm("it stands in a comprehension, or in code that is repaired in several ways")
+    cut = Cut(str(entry.get("form")), definition.absolute(entry.get("span")))
+    twin = Twin(definition)
+    try:
+        twin.cut(cut, _MARKER)
+    except CannotCut as error:
+        raise NoForm(str(error)) from None
+    marker = next(node for node in ast.walk(twin.node) if _is_marker(node))
+    targets = [node.targets[0] for node in ast.walk(twin.node) if isinstance(node, ast.Assign) and node.value is marker]
+    if cut.form in (CALL, EXPRESSION):
+        nodes, outputs = (
+            [draft.find(cut.span[0], cut.span, lambda n: isinstance(n, ast.expr) and span_of(n) == cut.span)],
+            [],
+        )
+    else:
+        blocks = (block for node in draft.parents for block in _blocks(node))
+        runs = (
+            [s for s in block if cut.span[:2] <= span_of(s)[:2] and span_of(s)[2:] <= cut.span[2:]] for block in blocks
+        )
+        nodes = next((run for run in runs if run and span_of(run[0], run[-1]) == cut.span), [None])
+        outputs = [name.id for target in targets for name in getattr(target, "elts", ())]
+    if nodes[0] is None:
+        raise NoForm("its code is not in the file as it was traced")
+    return Piece(cut.form, nodes, getattr(marker, "args", []), outputs, frame.code.co_name.strip("<>_"))
+
+
+def moved_out(draft: Draft, piece: Piece, edits: list[Edit]) -> str:
+    """The piece as the body of a function at the top level, with its comments."""
+    inside = [node for part in piece.nodes for node in ast.walk(part)]
+    spelt = (getattr(node, "attr", None) or getattr(node, "id", "") for node in inside)
+    if any(name in ("super", "__class__") or (name.startswith("__") and not name.endswith("__")) for name in spelt):
+        raise NoForm("it uses names that only mean something inside its class")
+    first, last = piece.nodes[0], piece.nodes[-1]
+    text = draft.edited(edits, draft.start(first), draft.end(last))
+    statement = next(node for node in (first, *draft.ancestors(first)) if isinstance(node, ast.stmt))
+    margin = draft.lines[statement.lineno - 1].removesuffix(draft.lines[statement.lineno - 1].lstrip())
+    if piece.is_expression:
+        text = (
+            f"return {text}" if first.lineno == first.end_lineno or isinstance(first, ast.Call) else f"return ({text})"
+        )
+    return draft.indent + _reindented(text, margin, draft.indent)
+
+
+def _reindented(text: str, old: str, new: str) -> str:
+    """Lines inside a string keep their margin, which is a part of its value."""
+    lines = io.StringIO(text, newline="").readlines()
+    try:
+        tokens = list(tokenize.generate_tokens(iter([old + lines[0], *lines[1:], ""]).__next__))
+    except (tokenize.TokenError, SyntaxError):
+        raise NoForm("the code is laid out in a way that the edit would break") from None
+    kept = {line for token in tokens for line in range(token.start[0], token.end[0])}
+    return "".join(
+        s if n == 0 or n in kept or not s.startswith(old) else new + s[len(old) :] for n, s in enumerate(lines)
+    )
+
+
+def _blocks(node: ast.AST) -> list[list[ast.stmt]]:
+    return [node.body] if isinstance(node, ast.FunctionDef) else names.blocks_of(node)
+
+
+def _is_marker(node: ast.AST) -> bool:
+    function = getattr(node, "func", None)
+    return isinstance(function, ast.IfExp) and getattr(function.body, "value", None) == _MARKER

@@ -1,0 +1,54 @@
+"""hoist: a question about the installation is asked when the graph is compiled, and its answer is a constant."""
+
+import ast
+from dataclasses import replace
+from typing import Any
+
+from torchweld.host.places import Frame
+from torchweld.patch.changes import Act, Change, NoForm
+from torchweld.patch.draft import Draft
+from torchweld.patch.forms.pieces import moved_out, piece_of
+from torchweld.source.pieces import EXPRESSION
+
+# These describe the interpreter and what is installed, which stay as they are while a program runs.
+_PROBING_MODULES = ("importlib", "pkgutil", "platform", "sysconfig")
+_CONSTANTS = (bool, int, float, str)
+
+
+def probe(draft: Draft, frame: Frame, acts: list[Act]) -> Change:
+    piece = piece_of(draft, frame, acts)
+    node = piece.nodes[0]
+    if any(act.facts["draws"] for act in acts):
+        raise NoForm("it draws random numbers outside the graph; draw them with torch, or pass them in")
+    if not piece.is_expression or not _only_probes(node, frame):
+        raise NoForm("it must run before each call, and a constant would go stale; compute it outside and pass it in")
+    if not all(act.facts["result"] in _CONSTANTS for act in acts):
+        node = _as_a_truth(draft, node)
+    name = draft.fresh_name(f"_{piece.function}_probe")
+    body = moved_out(draft, replace(piece, form=EXPRESSION, nodes=[node]), [])
+    definition = draft.styled(f"@torch.compiler.assume_constant_result\ndef {name}():\n") + body + draft.newline
+    difference = "it is evaluated when the graph is compiled, not on each call"
+    return Change([draft.replace(node, f"{name}()")], difference, {name: definition})
+
+
+def _only_probes(node: Any, frame: Frame) -> bool:
+    if not isinstance(node, ast.Call):
+        return False
+    given = [*node.args, *(keyword.value for keyword in node.keywords)]
+    module = str(getattr(_global_value(node.func, frame), "__module__", "")).lstrip("_").removeprefix("frozen_")
+    return all(isinstance(value, ast.Constant) for value in given) and module.partition(".")[0] in _PROBING_MODULES
+
+
+def _global_value(node: ast.expr, frame: Frame) -> Any:
+    if isinstance(node, ast.Attribute):
+        return getattr(_global_value(node.value, frame), node.attr, None)
+    code, name = frame.code, getattr(node, "id", "")
+    return None if name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars) else frame.namespace.get(name)
+
+
+def _as_a_truth(draft: Draft, node: ast.expr) -> ast.expr:
+    """An object cannot be a constant of the graph, but whether there is one can."""
+    parent = draft.parents[node]
+    if isinstance(parent, ast.Compare) and all(isinstance(other, ast.Constant) for other in parent.comparators):
+        return parent
+    raise NoForm("its result is an object, which cannot be a constant of the graph")
