@@ -2,7 +2,7 @@
 
 import ctypes
 import ctypes.util
-import importlib.util
+import importlib.metadata
 import io
 import logging
 import threading
@@ -44,7 +44,7 @@ def reads_a_truth(x):
 
 def compares_a_number(x):
     count = (x < 50).sum().item()
-    return body(x) if count > 3 else -x
+    return body(x) if count > 3 and count - 1 else -x
 
 
 def loops_over_a_count(x):
@@ -73,12 +73,12 @@ def locks(x):
 
 
 def probes(x):
-    return body(x) * (2 if importlib.util.find_spec("json") is not None else 3)
+    return body(x) * (2 if importlib.metadata.distribution("numpy") is not None else 3)
 
 
 def flips(x):
     y = body(x)
-    if x.sum() > 0:  # either way
+    if x.sum() > 0:  # noqa: SIM108
         # double it
         y = y * 2
     else:
@@ -108,9 +108,21 @@ def matches(x):
 
 def calls_c(x):
     y = body(x)
-    out = np.empty(4, dtype=np.float32)
-    libc.memmove(out.ctypes.data, y.data_ptr(), 16)
-    return body(y) + torch.from_numpy(out)
+    out = torch.empty(4)
+    libc.memmove(out.data_ptr(), y.data_ptr(), 16)  # the first row
+    return body(y) + out
+
+
+def calls_c_in_steps(x):
+    y, out = body(x), torch.empty(4)
+    source = ctypes.c_void_p(y.data_ptr())
+    # the first row
+    libc.memmove(
+        out.data_ptr(),
+        source,
+        16,
+    )
+    return body(y) + out
 
 
 class Recurrent(nn.Module):
@@ -135,3 +147,31 @@ def goes_both_ways(x):
     if x.sum() > 0:
         return body(x)
     return -x
+
+
+def chooses(x):
+    scale = x[0] if x.sum() > 0 else x[1] - 1
+    return body(x) * scale
+
+
+def selects(x):
+    return body(x)[(x > 0).sum() % 3]
+
+
+def lists(x):
+    return body(x) * x[0].tolist()[1]
+
+
+def dampens(x):
+    y = body(x)
+    if x.sum() > 0:
+        y = y / 2
+    return body(y)
+
+
+def flips_in_place(x):
+    y = kept = body(x)
+    if x.sum() > 0:
+        y = y / 2
+    y.add_(1)
+    return kept + y

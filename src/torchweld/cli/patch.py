@@ -71,6 +71,8 @@ def command(
     patch = build_patch(programs, root)
     _emit(patch.diff(), stdout, output)
     _list(patch)
+    if in_place and patch.changed:
+        options.refuse(f"{patch.changed[0]} has changed since it was run; no file was changed")
     if in_place:
         try:
             write(patch.revisions)

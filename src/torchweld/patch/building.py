@@ -23,6 +23,10 @@ _UNVERIFIED = "its variant was not checked against eager; call the program at le
 _NEEDS_FULLGRAPH = "compile with fullgraph=True, which keeps numbers that depend on the data in the graph"
 
 
+class _Changed(NoForm):
+    pass
+
+
 @dataclass(frozen=True)
 class Remark:
     file: str | None
@@ -40,6 +44,8 @@ class Patch:
     left: list[Remark] = field(default_factory=list)
     """Each repair that is not in the patch, and why."""
     notes: list[Remark] = field(default_factory=list)
+    changed: list[str] = field(default_factory=list)
+    """Files that needed an edit, and are no longer what was run."""
 
     def diff(self) -> bytes:
         return b"".join(unified_diff(r.path.relative_to(self.root), r.old, r.new) for r in self.revisions)
@@ -64,6 +70,7 @@ def build_patch(programs: Iterable[tuple[Program, Frame | None]], root: Path) ->
             patch.patched.append(Remark(*where, _edit(acts, drafts, root)))
         except NoForm as reason:
             patch.left.append(Remark(*where, str(reason)))
+            patch.changed += [str(where[0])] * isinstance(reason, _Changed)
     revisions = (Revision(path, draft.raw, draft.result()) for path, draft in sorted(drafts.items()))
     patch.revisions = [revision for revision in revisions if revision.new != revision.old]
     for remarks in (patch.patched, patch.left):
@@ -95,8 +102,10 @@ def _draft_of(frame: Frame, drafts: dict[Path, Draft], root: Path) -> Draft:
         drafts[path] = Draft(path)
     is_function = not frame.code.co_name.startswith("<") and "__qualname__" not in frame.code.co_names
     is_stale = is_function and definition_of(frame.code, frame.namespace) is None
-    if is_stale or not drafts[path].is_what_python_read(frame.file):
-        raise NoForm("its file has changed since it was run, or was rewritten on import")
+    if not drafts[path].is_what_python_read(frame.file):
+        raise _Changed("its file has changed since it was run")
+    if is_stale:
+        raise _Changed("its file has changed since it was run, or was rewritten on import")
     return drafts[path]
 
 

@@ -170,34 +170,40 @@ def _tolist(tensor):
 }
 
 OPAQUE = '''\
-def _opaque(name, takes, gives, fake):
-    """Under torch.compile, run a function as one operator. It must not change its arguments.
+def _opaque(name, takes, gives, fake, writes=()):
+    """Under torch.compile, run a function as one operator.
 
-    `takes` and `gives` name the kinds of its arguments and results, and `fake` makes tensors like its results.
+    `takes` and `gives` name the kinds of its arguments and results, `fake` makes tensors like its results, and
+    `writes` lists the positions of the arguments that it changes.
     """
+    kinds = (gives,) if isinstance(gives, str) else gives or ()
+    types = {"tensor": "Tensor", "detached": "Tensor", "array": "Tensor", "int": "SymInt"}
+    parameters = [f"{types.get(kind, kind)}{f'(w{i}!)' * (i in writes)} a{i}" for i, kind in enumerate(takes)]
+    schema = f"({', '.join(parameters)}) -> ({', '.join(['Tensor'] * len(kinds))})"
+
+    def pack(results):
+        return results[0] if len(results) == 1 else tuple(results) or None
 
     def decorate(function):
         def run(*given):
-            results = function(*(g.detach().numpy() if k == "array" else g for k, g in zip(takes, given)))
-            results = [results] if isinstance(gives, str) else results
-            promised = fake(*given)
-            found = [torch.as_tensor(r if torch.is_tensor(r) else r.copy()) for r in results]
+            results = function(*(g.numpy() if kind == "array" else g for kind, g in zip(takes, given)))
+            results = [results] if isinstance(gives, str) else results or ()
+            found, promised = [r if torch.is_tensor(r) else torch.as_tensor(r.copy()) for r in results], fake(*given)
             if [(f.shape, f.dtype, f.device) for f in found] != [(p.shape, p.dtype, p.device) for p in promised]:
                 raise RuntimeError(f"the results of {name} are not as its fake promised")
-            return [p.copy_(f) for p, f in zip(promised, found)]
+            return pack([p.copy_(f) for p, f in zip(promised, found)])
 
-        types = {"tensor": "Tensor", "detached": "Tensor", "array": "Tensor", "int": "SymInt"}
-        schema = "(" + ", ".join(f"{types.get(k, k)} a{i}" for i, k in enumerate(takes)) + ") -> Tensor[]"
-        operator = torch.library.custom_op(name, run, mutates_args=(), schema=schema)
-        operator.register_fake(fake)
+        operator = torch.library.custom_op(name, run, mutates_args=[f"a{i}" for i in writes], schema=schema)
+        operator.register_fake(lambda *given: pack(fake(*given)))
 
         def call(*given):
             if not torch.compiler.is_dynamo_compiling():
                 return function(*given)
             given = [torch.as_tensor(g).detach() if k in ("array", "detached") else g for k, g in zip(takes, given)]
-            kinds = [gives] if isinstance(gives, str) else gives
-            results = [r.numpy() if k == "array" else r for k, r in zip(kinds, operator(*given))]
-            return results[0] if isinstance(gives, str) else tuple(results)
+            results = operator(*given)
+            results = [results] if len(kinds) == 1 else results or ()
+            results = tuple(r.numpy() if kind == "array" else r for kind, r in zip(kinds, results))
+            return results[0] if isinstance(gives, str) else results or None
 
         return call
 

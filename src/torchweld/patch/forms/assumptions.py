@@ -11,7 +11,7 @@ from torchweld.host.places import Frame
 from torchweld.patch import helpers
 from torchweld.patch.changes import Act, Change, NoForm
 from torchweld.patch.draft import Draft
-from torchweld.patch.forms.control_flow import either
+from torchweld.patch.forms.control_flow import both_ways
 from torchweld.patch.text import quoted
 
 _RELATIONS = {"==": eq, "!=": ne, "<": lt, "<=": le, ">": gt, ">=": ge}
@@ -24,8 +24,8 @@ def branch(draft: Draft, frame: Frame, acts: list[Act]) -> Change:
     test = draft.find(frame.line, frame.span, lambda node: _is_tested(draft, node))
     if test is None:
         raise NoForm(_NOT_FOUND)
-    if len({act.facts["outcome"] for act in acts if act.verified}) > 1 and (change := either(draft, test)):
-        return change
+    if len({act.facts["outcome"] for act in acts if act.verified}) > 1:
+        return both_ways(draft, frame, test)
     return _on_a_tensor(draft, test, _outcome(acts))
 
 
@@ -80,7 +80,7 @@ def _on_a_tensor(draft: Draft, test: ast.expr, outcome: bool) -> Change:
 def _outcome(acts: list[Act]) -> bool:
     outcomes = {act.facts["outcome"] for act in acts}
     if len(outcomes) > 1:
-        raise NoForm("the calls went both ways here, and torch.cond was not verified for it")
+        raise NoForm("the calls went both ways here")
     return bool(outcomes.pop())
 
 

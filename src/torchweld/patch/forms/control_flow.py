@@ -8,15 +8,47 @@ from torchweld.host.places import Frame
 from torchweld.patch import helpers
 from torchweld.patch.changes import Act, Change, Edit, NoForm
 from torchweld.patch.draft import Draft
-from torchweld.patch.forms.pieces import piece_of
+from torchweld.patch.forms.pieces import Piece, blocks_of, piece_at, piece_of
 from torchweld.source import names
+from torchweld.source.definition import span_of
+from torchweld.source.pieces import BRANCH, Cut
 
 _LAYOUT = "its blocks must each have lines of their own, with no elif"
-_DIFFERENCE = "tensors that pass through it are copied, and paths that the checked calls did not take are compiled too"
+_UNSET = "a variable that it carries may be unset before it"
+_UNSAFE = "the calls went both ways here, and its paths do more than torch.cond can safely hold"
+_VERIFIED = "the graph holds every path, and tensors that pass through it are copied"
+_UNVERIFIED = (
+    "the graph holds both paths, which were checked apart; torch.cond copies the result, needs the same dtype from "
+    "both, and gives the path not taken gradients of zeros"
+)
 
 
 def paths(draft: Draft, frame: Frame, acts: list[Act]) -> Change:
-    piece = piece_of(draft, frame, acts)
+    return _as_functions(draft, piece_of(draft, frame, acts), _VERIFIED)
+
+
+def both_ways(draft: Draft, frame: Frame, test: ast.expr) -> Change:
+    """A branch each path of which was verified by itself. torch.cond copies, so nothing may tell a copy apart."""
+    choice, function = draft.parents[test], draft.enclosing_function(test)
+    if not isinstance(choice, (ast.If, ast.IfExp)) or choice.test is not test or function is None:
+        raise NoForm(_UNSAFE)
+    if any(map(_may_write, ast.walk(function))):
+        raise NoForm(_UNSAFE)
+    if isinstance(choice, ast.IfExp):
+        return _either(draft, choice, function)
+    for statement in (*choice.body, *choice.orelse):
+        if not isinstance(statement, ast.Assign) or not all(isinstance(n, ast.Name) for n in statement.targets):
+            raise NoForm(_UNSAFE)
+        if isinstance(statement.value, ast.Constant):
+            raise NoForm(_UNSAFE)
+    piece = piece_at(draft, frame, Cut(BRANCH, span_of(choice)))
+    # Where a path leaves an argument alone, the caller could get a copy for it.
+    if set(piece.outputs) & set(names.parameters(function)):
+        raise NoForm(_UNSAFE)
+    return _as_functions(draft, piece, _UNVERIFIED)
+
+
+def _as_functions(draft: Draft, piece: Piece, difference: str) -> Change:
     statement = piece.nodes[0]
     keyword = "while" if isinstance(statement, ast.While) else "if"
     blocks = [block for block in (statement.body, statement.orelse) if block]
@@ -24,10 +56,12 @@ def paths(draft: Draft, frame: Frame, acts: list[Act]) -> Change:
         raise NoForm(_LAYOUT)
     if statement.orelse and draft.segment(statement.orelse[0]).startswith("elif"):
         raise NoForm(_LAYOUT)
+    if "super" in names.loaded([statement]) or names.reads_own_frame(statement):
+        raise NoForm("it looks at its own frame, which a function round it would change")
     written = names.stored([statement])
     carried = [node.id for node in piece.inputs if isinstance(node, ast.Name) and node.id in written]
     if not piece.outputs or not set(carried) <= _bound_before(draft, statement):
-        raise NoForm("a variable that it carries may be unset before it")
+        raise NoForm(_UNSET)
 
     given, results = ", ".join(carried), ", ".join(piece.outputs)
     if len(piece.outputs) == 1:
@@ -43,7 +77,7 @@ def paths(draft: Draft, frame: Frame, acts: list[Act]) -> Change:
     ending = f"{newline}{draft.margin(statement.body[0])}return {results}{newline}"
     if keyword == "while":
         if piece.outputs != carried:
-            raise NoForm("a variable that it carries may be unset before it")
+            raise NoForm(_UNSET)
         call = f"{name}(lambda {given}: {test}, {first}, {given})"
     elif statement.orelse:
         edits.append(_append(draft, statement.body[-1], ending))
@@ -56,31 +90,26 @@ def paths(draft: Draft, frame: Frame, acts: list[Act]) -> Change:
         unchanged = results if len(piece.outputs) == 1 else f"({results})"
         call = f"{name}({', '.join([test, first, f'lambda {given}: {unchanged}', *carried])})"
     edits.append(_append(draft, statement, f"{ending}{newline}{margin}{results} = {call}"))
-    return Change(edits, _DIFFERENCE, definitions)
+    return Change(edits, difference, definitions)
 
 
-def either(draft: Draft, test: ast.expr) -> Change | None:
-    """``a if test else b``, each path of which was verified. torch.cond copies, so nothing may tell a copy apart."""
-    choice = draft.parents[test]
-    function = draft.enclosing_function(choice)
-    if not isinstance(choice, ast.IfExp) or choice.test is not test or function is None:
-        return None
+def _either(draft: Draft, choice: ast.IfExp, function: ast.AST) -> Change:
     inside = [*ast.walk(choice.body), *ast.walk(choice.orelse)]
     reads = (ast.Name, ast.Attribute, ast.Subscript, ast.BinOp, ast.UnaryOp, ast.Constant)
     if any(isinstance(node, ast.expr) and not isinstance(node, reads) for node in inside):
-        return None
-    if any(isinstance(path, ast.Constant) for path in (choice.body, choice.orelse)):
-        return None
-    if not _is_only_an_operand(draft, choice, function) or any(map(_may_write, ast.walk(function))):
-        return None
+        raise NoForm(_UNSAFE)
+    is_constant = any(isinstance(path, ast.Constant) for path in (choice.body, choice.orelse))
+    if is_constant or not _is_only_an_operand(draft, choice, function):
+        raise NoForm(_UNSAFE)
     name, definitions = draft.helper(helpers.EITHER)
     edits = draft.wrap(choice, f"{name}(lambda: ", ")")
-    for before, after, word, text in ((choice.body, test, "if", ","), (test, choice.orelse, "else", ", lambda:")):
+    keywords = ((choice.body, "if", choice.test, ","), (choice.test, "else", choice.orelse, ", lambda:"))
+    for before, word, after, text in keywords:
         gap = re.compile(rf"[\s)]*?( *{word})[\s(]*").fullmatch(draft.text, draft.end(before), draft.start(after))
         if gap is None:
-            return None
+            raise NoForm("a comment stands inside the expression")
         edits.append(Edit(gap.start(1), gap.end(1), text, len(draft.text)))
-    return Change(edits, "both paths are in the graph, and the one not taken gets gradients of zeros", definitions)
+    return Change(edits, _UNVERIFIED, definitions)
 
 
 def _is_only_an_operand(draft: Draft, node: ast.AST, function: ast.AST) -> bool:
@@ -120,8 +149,7 @@ def _bound_before(draft: Draft, statement: ast.AST) -> set[str]:
     """Eager must not start to fail on a variable that the original would never have read."""
     bound: set[str] = set()
     for parent in draft.ancestors(statement):
-        blocks = [parent.body] if isinstance(parent, ast.FunctionDef) else names.blocks_of(parent)
-        for block in (block for block in blocks if statement in block):
+        for block in (block for block in blocks_of(parent) if statement in block):
             bound |= names.surely_stored(block[: [s is statement for s in block].index(True)])
         if isinstance(parent, ast.For) and statement in parent.body:
             bound |= names.stored([parent.target])

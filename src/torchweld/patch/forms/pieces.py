@@ -10,7 +10,7 @@ from torchweld.host.places import Frame
 from torchweld.patch.changes import Act, Edit, NoForm
 from torchweld.patch.draft import Draft
 from torchweld.source import names
-from torchweld.source.definition import definition_of, span_of
+from torchweld.source.definition import Definition, definition_of, span_of
 from torchweld.source.pieces import CALL, EXPRESSION, CannotCut, Cut, Twin
 
 _MARKER = "<torchweld patch>"
@@ -31,14 +31,15 @@ class Piece:
 
 
 def piece_of(draft: Draft, frame: Frame, acts: list[Act]) -> Piece:
-    entry, definition = acts[0].entry, definition_of(frame.code, frame.namespace)
-    if (
-        entry is None
-        or definition is None
-        or len({(a.entry.get("form"), a.entry.get("span")) for a in acts if a.entry}) > 1
-    ):
-        raise NoForm("it stands in a comprehension, or in code that is repaired in several ways")
-    cut = Cut(str(entry.get("form")), definition.absolute(entry.get("span")))
+    cuts = {(str(act.entry.get("form")), act.entry.get("span")) for act in acts if act.entry}
+    if len(cuts) != 1:
+        raise NoForm("it is repaired in several ways")
+    form, span = cuts.pop()
+    return piece_at(draft, frame, Cut(form, _definition(frame).absolute(span)))
+
+
+def piece_at(draft: Draft, frame: Frame, cut: Cut) -> Piece:
+    definition = _definition(frame)
     twin = Twin(definition)
     try:
         twin.cut(cut, _MARKER)
@@ -52,7 +53,7 @@ def piece_of(draft: Draft, frame: Frame, acts: list[Act]) -> Piece:
             [],
         )
     else:
-        blocks = (block for node in draft.parents for block in _blocks(node))
+        blocks = (block for node in draft.parents for block in blocks_of(node))
         runs = (
             [s for s in block if cut.span[:2] <= span_of(s)[:2] and span_of(s)[2:] <= cut.span[2:]] for block in blocks
         )
@@ -73,7 +74,10 @@ def moved_out(draft: Draft, piece: Piece, edits: list[Edit]) -> str:
     text = draft.edited(edits, draft.start(first), draft.end(last))
     statement = next(node for node in (first, *draft.ancestors(first)) if isinstance(node, ast.stmt))
     margin = draft.lines[statement.lineno - 1].removesuffix(draft.lines[statement.lineno - 1].lstrip())
-    if piece.is_expression:
+    # The value of a bare call is dropped, so that it need not pass through an operator.
+    if piece.is_expression and draft.parents[first] is statement and isinstance(statement, ast.Expr):
+        text = text if first.lineno == first.end_lineno else f"({text})"
+    elif piece.is_expression:
         text = (
             f"return {text}" if first.lineno == first.end_lineno or isinstance(first, ast.Call) else f"return ({text})"
         )
@@ -93,7 +97,13 @@ def _reindented(text: str, old: str, new: str) -> str:
     )
 
 
-def _blocks(node: ast.AST) -> list[list[ast.stmt]]:
+def _definition(frame: Frame) -> Definition:
+    if (definition := definition_of(frame.code, frame.namespace)) is None:
+        raise NoForm("it stands in a comprehension")
+    return definition
+
+
+def blocks_of(node: ast.AST) -> list[list[ast.stmt]]:
     return [node.body] if isinstance(node, ast.FunctionDef) else names.blocks_of(node)
 
 

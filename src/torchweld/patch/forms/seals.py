@@ -1,8 +1,10 @@
 """seal: the piece moves into a function of its own, which is a torch.library.custom_op under compile."""
 
 import ast
+import itertools
 import keyword
 import re
+from dataclasses import dataclass, field, replace
 from operator import add, floordiv, mul, sub
 from typing import Any
 
@@ -19,43 +21,51 @@ from torchweld.repairs.sealing import shape_rules
 from torchweld.source.definition import span_of
 from torchweld.source.pieces import CALL
 
-_TENSORS = ("tensor", "detached", "array")
+_TENSORS = ("tensor", "array")
 _KINDS = (*_TENSORS, "int", "float", "bool", "str")
 _SIGNS = {add: "+", sub: "-", mul: "*", floordiv: "//"}
 _DIFFERENCE = "it is one opaque operator without a backward, and raises RuntimeError if a result is unlike its fake's"
 
 
+@dataclass(frozen=True)
+class _Operator:
+    takes: tuple[str, ...]
+    gives: str | tuple[str, ...] | None
+    fakes: tuple[str, ...]
+    writes: tuple[int, ...]
+    detached: frozenset[int] = field(compare=False)
+    """Arguments that required a gradient, and were seen to pass none on. Any other makes a backward raise."""
+
+
 def operator(draft: Draft, frame: Frame, acts: list[Act]) -> Change:
     piece = piece_of(draft, frame, acts)
     parameters = _parameters(piece)
-    descriptions = {_describe(act.facts, parameters) for act in acts}
-    # A call under autograd has shown that the results carry no gradient, which one without cannot show.
-    takes, gives, fake = min(descriptions)
-    if len({(d[0].replace("detached", "tensor"), *d[1:]) for d in descriptions}) > 1:
+    seen = [_describe(act.facts, parameters) for act in acts]
+    if len(set(seen)) > 1:
         raise NoForm("no one rule for its results' sizes and types fits all the calls")
+    detached = frozenset().union(*(one.detached for one in seen))
+    takes = tuple("detached" if position in detached else kind for position, kind in enumerate(seen[0].takes))
 
-    name = draft.fresh_name(f"_{piece.function}_sealed")
+    name, signature = draft.fresh_name(f"_{piece.function}_sealed"), ", ".join(parameters)
     helper, definitions = draft.helper(helpers.OPAQUE)
-    signature = ", ".join(parameters)
     library = re.sub(r"[^A-Za-z0-9]", "_", str(frame.namespace.get("__name__"))).strip("_")
+    fakes = "".join(f"\n        {fake}," for fake in seen[0].fakes) + "\n    " * bool(seen[0].fakes)
     arguments = [
-        quoted(f"{library}::{re.sub(r'[^A-Za-z0-9_]', '', name)}"),
-        takes,
-        gives,
-        f"lambda {signature}: [{fake}]",
+        quoted(f"{library or 'module'}::{re.sub(r'[^A-Za-z0-9_]', '', name)}"),
+        f"takes={_literal(takes)}",
+        f"gives={_literal(seen[0].gives)}",
+        f"fake=lambda {signature}: [{fakes}]",
+        *[f"writes={seen[0].writes}"] * bool(seen[0].writes),
     ]
-    head = "\n".join(
-        [f"@{helper}(", *(f"    {argument}," for argument in arguments), ")", f"def {name}({signature}):", ""]
-    )
+    head = "".join([f"@{helper}(\n", *(f"    {part},\n" for part in arguments), f")\ndef {name}({signature}):\n"])
     body = moved_out(draft, piece, _renamed(draft, piece, parameters)) + draft.newline
     call = f"{name}({', '.join(_argument(draft, piece, node) for node in piece.inputs)})"
     if isinstance(piece.nodes[-1], ast.Return):
         call = f"return {call}"
-    elif not piece.is_expression:
+    elif piece.outputs:
         results = f"({piece.outputs[0]},)" if len(piece.outputs) == 1 else ", ".join(piece.outputs)
         body, call = body + draft.styled(f"    return {results}\n"), f"{results} = {call}"
-    edit = draft.replace(piece.nodes[0], call)
-    edit = Edit(edit.start, draft.end(piece.nodes[-1]), edit.text, edit.rank)
+    edit = replace(draft.replace(piece.nodes[0], call), end=draft.end(piece.nodes[-1]))
     return Change([edit], _DIFFERENCE, {**definitions, name: draft.styled(head) + body})
 
 
@@ -103,40 +113,37 @@ def _argument(draft: Draft, piece: Piece, node: ast.expr) -> str:
     return draft.segment(node) if piece.form == CALL else ast.unparse(node)
 
 
-def _describe(facts: dict[str, Any], parameters: list[str]) -> tuple[str, str, str]:
-    """The kinds of the inputs, the kinds of the results, and the fake's results, as source."""
-    body, signature = facts["body"], facts["body"].signature
+def _describe(facts: dict[str, Any], parameters: list[str]) -> _Operator:
+    body, signature, takes = facts["body"], facts["body"].signature, tuple(facts["given"])
     if signature.wants_gradient:
         raise NoForm("gradients pass through it; write a custom_op with register_autograd")
-    if any(signature.written) or signature.random or body.autocast:
-        raise NoForm("it writes to its arguments, draws random numbers or runs under autocast")
-    if strange := [kind for kind in facts["given"] if kind not in _KINDS]:
+    if signature.random or body.autocast:
+        raise NoForm("it draws random numbers or runs under autocast")
+    if strange := [kind for kind in takes if kind not in _KINDS]:
         raise NoForm(f"it is given a {strange[0]}, which an operator cannot take")
-    takes = ["detached" if kind == "tensor" and facts["under_autograd"] else kind for kind in facts["given"]]
-    tensors = [name for name, kind in zip(parameters, takes, strict=True) if kind in _TENSORS]
+    positions = [position for position, kind in enumerate(takes) if kind in _TENSORS]
+    if len(positions) != len(signature.written):
+        raise NoForm("it is given one tensor twice")
     kinds = [leaf.kind for leaf in body.leaves]
-    gives = unflatten(kinds, body.structure)
-    if (
-        len(tensors) != len(signature.written)
-        or not set(kinds) <= set(_TENSORS)
-        or gives not in (kinds[0], tuple(kinds))
-    ):
-        raise NoForm("it is given one tensor twice, or gives more than tensors and arrays")
+    gives = unflatten([leaf.value if leaf.kind == "constant" else leaf.kind for leaf in body.leaves], body.structure)
+    if gives is not None and not (set(kinds) <= set(_TENSORS) and gives in (*kinds, tuple(kinds))):
+        raise NoForm("it gives more than a tensor, an array or a tuple of those")
     if any(layout.unknown for layout in signature.results):
         raise NoForm("the size of its result depends on the data")
 
-    features = [
-        f"{name}.shape[{dim}]" for name, rank in zip(tensors, facts["ranks"], strict=True) for dim in range(rank)
-    ]
+    tensors = [parameters[position] for position in positions]
+    ranks = zip(tensors, facts["ranks"], strict=True)
+    features = [f"{name}.shape[{dim}]" for name, rank in ranks for dim in range(rank)]
     features += [name for name, kind in zip(parameters, takes, strict=True) if kind == "int"]
     sizes = iter([str(shape_rules.apply(rule, features, _formula)) for rule in facts["rules"]])
-    results = []
-    for layout in signature.results:
-        shape = ", ".join(next(sizes) for _ in layout.order)
-        devices = dict(zip(facts["devices"], tensors, strict=True))
-        device = f"{devices[layout.device]}.device" if layout.device in devices else quoted(layout.device.type)
-        results.append(f"torch.empty([{shape}], dtype={layout.dtype}, device={device})")
-    return _literal(tuple(takes)), _literal(gives), ", ".join(results)
+    devices = {device: f"{name}.device" for device, name in zip(facts["devices"], tensors, strict=True)}
+    fakes = tuple(
+        f"torch.empty([{', '.join([next(sizes) for _ in layout.order])}], dtype={layout.dtype}, "
+        f"device={devices.get(layout.device) or quoted(layout.device.type)})"
+        for layout in signature.results
+    )
+    writes, detached = (itertools.compress(positions, flags) for flags in (signature.written, facts["wanted"]))
+    return _Operator(takes, gives, fakes, tuple(writes), frozenset(detached))
 
 
 def _formula(function: Any, one: Any, other: Any) -> str:
@@ -145,5 +152,5 @@ def _formula(function: Any, one: Any, other: Any) -> str:
     return f"torch.{'sym_min' if function is torch.sym_min else 'sym_max'}({one}, {other})"
 
 
-def _literal(kinds: str | tuple[str, ...]) -> str:
+def _literal(kinds: str | tuple[str, ...] | None) -> str:
     return repr(kinds).replace("'", '"')
