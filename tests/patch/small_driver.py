@@ -20,9 +20,11 @@ def compiled(name, backend):
     return torch.compile(build(name), fullgraph=True, backend=backend)
 
 
-def inputs(seed):
+def inputs(name, seed):
+    """Sums of both signs. One program has to learn a shape rule, and later meets sizes that it has not seen."""
+    rows = [3 + 5 * seed + call for call in range(4)] if name == "enlarges" else [3] * 4
     generator = torch.Generator().manual_seed(seed)
-    return [torch.rand(3, 4, generator=generator) * (-1) ** call for call in range(4)]
+    return [torch.rand(rows[call], 4, generator=generator) * (-1) ** call for call in range(4)]
 
 
 def outcome(function, x):
@@ -38,9 +40,9 @@ def outcome(function, x):
     return {**result, "said": said.getvalue() + "".join(theirs)}
 
 
-def outcomes(function):
+def outcomes(name, function):
     """New values that keep the assumptions, and then one call that breaks them."""
-    return [outcome(function, x) for x in [*inputs(1), torch.full((3, 4), 60.0)]]
+    return [outcome(function, x) for x in [*inputs(name, 1), torch.full((3, 4), 60.0)]]
 
 
 if __name__ == "__main__":
@@ -49,10 +51,16 @@ if __name__ == "__main__":
     for name in names:
         if stage == "weld":
             function = compiled(name, "eager")
-            for x in inputs(0):
+            for x in inputs(name, 0):
                 function(x)
         elif stage == "before":
-            found[name] = {"eager": outcomes(build(name)), "compiled": outcome(compiled(name, "eager"), inputs(0)[0])}
+            found[name] = {
+                "eager": outcomes(name, build(name)),
+                "compiled": outcome(compiled(name, "eager"), inputs(name, 0)[0]),
+            }
         else:
-            found[name] = {"eager": outcomes(build(name)), "compiled": outcomes(compiled(name, "aot_eager"))}
+            found[name] = {
+                "eager": outcomes(name, build(name)),
+                "compiled": outcomes(name, compiled(name, "aot_eager")),
+            }
     print(json.dumps({**found, "imports torchweld": "torchweld" in sys.modules}))

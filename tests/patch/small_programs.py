@@ -9,6 +9,7 @@ import threading
 import warnings
 
 import numpy as np
+import scipy.ndimage
 import scipy.optimize
 import scipy.special
 import torch
@@ -104,6 +105,10 @@ def calls_scipy(x):
 def matches(x):
     rows, columns = scipy.optimize.linear_sum_assignment(body(x).numpy())
     return body(x)[torch.as_tensor(rows), torch.as_tensor(columns)]
+
+
+def enlarges(x):
+    return body(torch.from_numpy(scipy.ndimage.zoom(body(x).numpy(), 2, order=1)))
 
 
 def calls_c(x):

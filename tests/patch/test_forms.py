@@ -9,7 +9,7 @@ ASSUMING = ["validates", "assumes", "reads_a_truth", "compares_a_number", "loops
 WHOLE = [
     *("talks", "locks", "probes", "Recurrent", "selects", "lists", "looks_up"),
     *("flips", "dampens", "chooses", "halves"),
-    *("calls_scipy", "matches", "calls_c", "calls_c_in_steps"),
+    *("calls_scipy", "matches", "enlarges", "calls_c", "calls_c_in_steps"),
 ]
 WITHOUT_A_FORM = {
     "writes": "would lose data",

@@ -9,12 +9,13 @@ import torch
 from torchweld.engine.program import Program
 from torchweld.host.places import Frame, is_infrastructure
 from torchweld.patch.changes import Act
+from torchweld.plan.entry import Entry
 from torchweld.repairs import rephrasings
 from torchweld.repairs.base import Deed
 from torchweld.repairs.configure import SWITCHES
 
 # From this release on, fullgraph=True keeps scalars and data-dependent sizes in the graph by itself.
-_FULLGRAPH_CAPTURES = torch.__version__ >= (2, 10)
+_FULLGRAPH_CAPTURES = torch.__version__ >= "2.10.0.dev"
 _READ_SCALARS = ("scalar", "size", "rephrasing", "select", "comparison")
 _CAPTURE = {"capture_scalar_outputs": True, "capture_dynamic_output_shape_ops": True}
 
@@ -37,7 +38,7 @@ def acts_of(program: Program, compiled_at: Frame | None) -> Iterator[Act]:
         yield from (replace(act, verified=verified) for act in acts)
 
 
-def has_acts(entry: Any, deeds: list[Deed]) -> bool:
+def has_acts(entry: Entry, deeds: list[Deed]) -> bool:
     """Whether ``acts_of`` speaks for an entry of a variant."""
     is_switch = entry.repair == "configure" and entry.get("switch") in (*SWITCHES, "capture")
     return is_switch or any(deed.entry == entry for deed in deeds)

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -62,15 +63,16 @@ def build_patch(programs: Iterable[tuple[Program, Frame | None]], root: Path) ->
     # A call is rephrased before a test is put round it.
     for acts in sorted(places.values(), key=lambda acts: acts[0].kind in ("branch", "scalar", "size")):
         act = acts[0]
-        where = (act.frame.file, act.frame.line, act.repair) if act.frame else (None, None, act.repair)
+        file, line = (act.frame.file, act.frame.line) if act.frame else (None, None)
+        remark = partial(Remark, file, line, act.repair)
         if act.kind == "fullgraph":
-            patch.notes.append(Remark(*where, _NEEDS_FULLGRAPH))
+            patch.notes.append(remark(_NEEDS_FULLGRAPH))
             continue
         try:
-            patch.patched.append(Remark(*where, _edit(acts, drafts, root)))
+            patch.patched.append(remark(_edit(acts, drafts, root)))
         except NoForm as reason:
-            patch.left.append(Remark(*where, str(reason)))
-            patch.changed += [str(where[0])] * isinstance(reason, _Changed)
+            patch.left.append(remark(str(reason)))
+            patch.changed += [str(file)] * isinstance(reason, _Changed)
     revisions = (Revision(path, draft.raw, draft.result()) for path, draft in sorted(drafts.items()))
     patch.revisions = [revision for revision in revisions if revision.new != revision.old]
     for remarks in (patch.patched, patch.left):

@@ -88,7 +88,7 @@ class Seal(Repair):
         action = "runs it as one opaque operator inside the graph, and checks its results' shapes on every call"
         self.attempt.record(entry, frame, message, action, _UNCHECKED)
         facts = arguments.described(inputs, tensors, numbers)
-        self.attempt.witness("seal", entry, cursor, body=body, rules=rules, wanted=wanted, **facts)
+        self.attempt.witness("seal", entry, cursor, body=body, wanted=wanted, **facts)
         return self._call_operator(cursor, body, arguments, rules, seen)
 
     def _vet(self, cursor: Cursor, seen: Probe, takes_tensors: bool) -> None:

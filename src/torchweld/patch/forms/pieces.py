@@ -47,6 +47,7 @@ def piece_at(draft: Draft, frame: Frame, cut: Cut) -> Piece:
         raise NoForm(str(error)) from None
     marker = next(node for node in ast.walk(twin.node) if _is_marker(node))
     targets = [node.targets[0] for node in ast.walk(twin.node) if isinstance(node, ast.Assign) and node.value is marker]
+    nodes: list[Any]
     if cut.form in (CALL, EXPRESSION):
         nodes, outputs = (
             [draft.find(cut.span[0], cut.span, lambda n: isinstance(n, ast.expr) and span_of(n) == cut.span)],

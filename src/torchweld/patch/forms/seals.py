@@ -23,6 +23,7 @@ from torchweld.source.pieces import CALL
 
 _TENSORS = ("tensor", "array")
 _KINDS = (*_TENSORS, "int", "float", "bool", "str")
+_NO_RULE = "no one rule for its results' sizes and types fits all the calls"
 _SIGNS = {add: "+", sub: "-", mul: "*", floordiv: "//"}
 _DIFFERENCE = "it is one opaque operator without a backward, and raises RuntimeError if a result is unlike its fake's"
 
@@ -40,9 +41,10 @@ class _Operator:
 def operator(draft: Draft, frame: Frame, acts: list[Act]) -> Change:
     piece = piece_of(draft, frame, acts)
     parameters = _parameters(piece)
-    seen = [_describe(act.facts, parameters) for act in acts]
+    rules = _rules(acts)
+    seen = [_describe(act.facts, parameters, rules) for act in acts]
     if len(set(seen)) > 1:
-        raise NoForm("no one rule for its results' sizes and types fits all the calls")
+        raise NoForm(_NO_RULE)
     detached = frozenset().union(*(one.detached for one in seen))
     takes = tuple("detached" if position in detached else kind for position, kind in enumerate(seen[0].takes))
 
@@ -113,7 +115,15 @@ def _argument(draft: Draft, piece: Piece, node: ast.expr) -> str:
     return draft.segment(node) if piece.form == CALL else ast.unparse(node)
 
 
-def _describe(facts: dict[str, Any], parameters: list[str]) -> _Operator:
+def _rules(acts: list[Act]) -> list[Any]:
+    """Each variant has a rule for its own sizes, and the operator needs one for all of them."""
+    samples = list(dict.fromkeys(sample for act in acts for sample in act.facts["body"].samples))
+    if len({(len(sample.features), len(sample.sizes)) for sample in samples}) != 1:
+        raise NoForm(_NO_RULE)
+    return [shape_rules.infer(samples, position) for position in range(len(samples[0].sizes))]
+
+
+def _describe(facts: dict[str, Any], parameters: list[str], rules: list[Any]) -> _Operator:
     body, signature, takes = facts["body"], facts["body"].signature, tuple(facts["given"])
     if signature.wants_gradient:
         raise NoForm("gradients pass through it; write a custom_op with register_autograd")
@@ -128,14 +138,14 @@ def _describe(facts: dict[str, Any], parameters: list[str]) -> _Operator:
     gives = unflatten([leaf.value if leaf.kind == "constant" else leaf.kind for leaf in body.leaves], body.structure)
     if gives is not None and not (set(kinds) <= set(_TENSORS) and gives in (*kinds, tuple(kinds))):
         raise NoForm("it gives more than a tensor, an array or a tuple of those")
-    if any(layout.unknown for layout in signature.results):
+    if None in rules or any(layout.unknown for layout in signature.results):
         raise NoForm("the size of its result depends on the data")
 
     tensors = [parameters[position] for position in positions]
     ranks = zip(tensors, facts["ranks"], strict=True)
     features = [f"{name}.shape[{dim}]" for name, rank in ranks for dim in range(rank)]
     features += [name for name, kind in zip(parameters, takes, strict=True) if kind == "int"]
-    sizes = iter([str(shape_rules.apply(rule, features, _formula)) for rule in facts["rules"]])
+    sizes = iter([str(shape_rules.apply(rule, features, _formula)) for rule in rules])
     devices = {device: f"{name}.device" for device, name in zip(facts["devices"], tensors, strict=True)}
     fakes = tuple(
         f"torch.empty([{', '.join([next(sizes) for _ in layout.order])}], dtype={layout.dtype}, "
