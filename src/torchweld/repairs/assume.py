@@ -63,6 +63,7 @@ class Assume(Repair):
             self.attempt.status = status
             self.attempt.branches.append(entry)
         self.attempt.record(entry, frame, "a tensor's value decides which way Python goes", _ACTION)
+        self.attempt.witness("truth", entry, cursor, outcome=outcome, tested=cursor.tested_span)
         return outcome
 
     def _branch_at(self, frame: Frame | None, site: Site | None) -> Entry | None:
@@ -107,6 +108,8 @@ class Assume(Repair):
             return None
         self.attempt.guesses.update(dict.fromkeys(origins, entry))
         self.attempt.record(entry, frame, f"a number that comes from a tensor's values {message}", _ACTION)
+        facts = {"expression": expression, "value": value, "reads": cursor.reads_in(expression)}
+        self.attempt.witness("guard", entry, cursor, tested=cursor.tested_span, **facts)
         return value
 
     def _by_chance(self, cursor: Cursor, expression: Any, symbol: Any) -> bool:

@@ -51,6 +51,16 @@ class Obstacle:
         return tuple((frame.code, frame.line, frame.span) for frame in self.frames), self.message
 
 
+@dataclass(frozen=True)
+class Deed:
+    """One act of a repair, with what ``torchweld patch`` needs to say it again in plain torch."""
+
+    kind: str
+    entry: Entry | None
+    frames: tuple[Frame, ...]
+    facts: dict[str, Any]
+
+
 @dataclass
 class Memory:
     """What a region's repairs have learnt from its earlier traces and calls."""
@@ -121,9 +131,13 @@ class Attempt:
     """The ids of the objects that hoisted and sealed code can reach."""
     variables_set: dict[Any, list[Value]] = field(default_factory=dict)
     """The values that the trace has given to each context variable, and not yet taken back."""
+    deeds: list[Deed] = field(default_factory=list)
 
     def may(self, repair: str, site: Site | None = None) -> bool:
         return self.memory.refused.isdisjoint({(repair, None), (repair, site)})
+
+    def witness(self, kind: str, entry: Entry | None, cursor: Cursor, **facts: Any) -> None:
+        self.deeds.append(Deed(kind, entry, cursor.frames(with_variables=False), facts))
 
     def record(self, entry: Entry, frame: Frame | None, message: str, action: str, *unchecked: str) -> None:
         if entry in self.acts:

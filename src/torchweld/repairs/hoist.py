@@ -56,6 +56,7 @@ class Hoist(Repair):
         fallback = "Python draws a random number" if is_drawn else "Dynamo cannot trace this code"
         frame, message = self.explain(cursor, entry, fallback)
         self.attempt.record(entry, frame, message, "runs it before the graph on every call, and passes its result in")
+        self.attempt.witness("hoist", entry, cursor, result=type(rehearsal.result), draws=is_drawn)
         result = cursor.hoisted_input(rehearsal.result, varying=is_drawn)
         if is_drawn:
             self._chance.add(cursor, result, lambda: piece(*given), generators)
@@ -116,4 +117,5 @@ class Hoist(Repair):
             self.attempt.locks.append(lock)
         entry = Entry.of(self.name, Cause.UNTRACEABLE_PYTHON, site, lock=True)
         self.attempt.record(entry, frame, "a lock cannot be taken inside a graph", "holds the lock round the graph")
+        self.attempt.witness("lock", entry, cursor)
         return cursor.call(contextlib.nullcontext, True)
