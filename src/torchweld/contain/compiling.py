@@ -55,16 +55,17 @@ def compile_graph(
     known: Sequence[Entry] = (),
     progress: Callable[[str], None] = lambda message: None,
     distrust: bool = False,
+    reconsider: Callable[[BaseException], None] = lambda error: None,
 ) -> CompiledGraph:
     """Compile ``graph`` from inside a Dynamo backend. No fault of the compiler is raised, and ``graph`` is not changed.
 
     Without ``real_inputs`` nothing is executed, and only crashes are contained. ``distrust`` says that code compiled
     for this graph went wrong on a later call, so that none of it may come from torch's caches. What the graph itself
-    raises when it runs plainly is raised.
+    raises when it runs plainly is raised. ``reconsider`` is shown a crash before any search, and may raise too.
     """
     subject = Subject(graph, example_inputs, real_inputs, eager_random=backend.eager_random)
     # A replayed containment has no smallest failing graph to show.
-    return _Compilation(subject, backend, () if anybody_listens() else known, progress, distrust).finish()
+    return _Compilation(subject, backend, () if anybody_listens() else known, progress, distrust).finish(reconsider)
 
 
 class _Compilation:
@@ -116,8 +117,10 @@ class _Compilation:
         verdict = None if self._subject.real is None else Verdict()
         return Trial(Built(plain_forward(self._whole.module), 0), verdict)
 
-    def finish(self) -> CompiledGraph:
+    def finish(self, reconsider: Callable[[BaseException], None]) -> CompiledGraph:
         trial = self._trial()
+        if trial.symptom is not None and trial.symptom.error is not None:
+            reconsider(trial.symptom.error)
         if trial.symptom is not None and self._whole.real is not None:
             try:
                 # What the graph itself raises is raised here, and is not taken for the compiler's fault.

@@ -108,6 +108,10 @@ class Search:
         outcome = Blocked(obstacle, Attempt(entries, self.memory)) if obstacle else trace(entries)
         reasons: list[str] = []
         while isinstance(outcome, Blocked) and self._traces < _MOST_TRACES and time.monotonic() < self._deadline:
+            if wanted := outcome.attempt.wanted:
+                entries += wanted
+                outcome = trace(entries)
+                continue
             declined = outcome.attempt.declined
             if declined is not None:
                 # An entry from the plan, or from another call, does not hold for this one.
@@ -225,6 +229,12 @@ class Search:
         if not self._is_root and call.operators < _FEWEST_OPERATORS:
             raise _NotWorthIt
         self._say(f"torchweld: compiling {self._name}")
+
+        def reconsider(error: BaseException) -> None:
+            attempt.wanted = [entry for repair in repairs for entry in repair.backend_failed(error)]
+            if attempt.wanted:
+                raise Declined("the backend needs to know more")
+
         compiled = compile_graph(
             graph,
             examples,
@@ -233,6 +243,7 @@ class Search:
             known=[entry for entry in attempt.entries if entry.repair == "contain"],
             progress=lambda text: self._say(f"torchweld: {text}"),
             distrust=self.distrust,
+            reconsider=reconsider,
         )
         call.compiled, call.graphs = compiled.run, compiled.graphs
         call.plain_operators, call.sealed_operators = compiled.plain_nodes, attempt.sealed_operators

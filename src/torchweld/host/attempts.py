@@ -1,6 +1,7 @@
 """Calling a backend many times inside one of Dynamo's compiles, and reading how it failed."""
 
 import logging
+import re
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -35,6 +36,12 @@ def is_dynamo_signal(error: BaseException) -> bool:
 
 def is_data_dependent_guard(error: BaseException) -> bool:
     return any("GuardOnDataDependentSymNode" in f"{type(link).__name__} {link}" for link in chain(error))
+
+
+def symbols_guarded_on(error: BaseException) -> list[str]:
+    """The data-dependent integers whose values a backend asked for."""
+    asked = (re.search(r"data-dependent expression (.*)", str(link)) for link in chain(error))
+    return [name for found in asked if found for name in re.findall(r"\bu\d+\b", found[1])]
 
 
 def chain(error: BaseException) -> list[BaseException]:

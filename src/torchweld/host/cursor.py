@@ -243,6 +243,15 @@ class Cursor:
         origins = self.oracle.origins
         return [read_of(s, origins[s], self.evaluate(s)) for s in expression.free_symbols if s in origins]
 
+    def data_dependent_integers(self) -> list[tuple[Any, torch.fx.Node]]:
+        """Each symbol that the graph reads from data and does not know the value of, with the node that reads it."""
+        shapes, nodes = self._output.shape_env, self._output.root_tracer.graph.nodes
+        bound = ((symbol, node) for node in nodes for symbol in node.meta.get("unbacked_bindings") or ())
+        return [(symbol, node) for symbol, node in bound if symbol.is_integer and shapes.replace(symbol) == symbol]
+
+    def assume(self, symbol: Any, value: Any, at_least: int | None) -> None:
+        assert_in_graph(self._output.shape_env, sympy.Ge(symbol, at_least) if at_least else sympy.Eq(symbol, value))
+
     def peek(self, value: Value) -> Any:
         """The Python object behind a value, or None. No guard is added."""
         if self._is_untouched(value):
@@ -537,6 +546,11 @@ def _is_written(fake: torch.Tensor) -> bool:
 
 def _is_simple(value: Any) -> bool:
     return type(value) in (int, float, bool, str, list, tuple, dict, torch.Size, torch.dtype, torch.device, type(None))
+
+
+def assert_in_graph(shapes: Any, fact: Any) -> None:
+    require = getattr(shapes, "guard_or_defer_runtime_assert", None) or shapes.defer_runtime_assert
+    require(fact, "assumed by torchweld")
 
 
 def symbolic_integer(builder: Any, value: int) -> Value:

@@ -20,7 +20,7 @@ from torch._dynamo.variables.builder import VariableBuilder
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 
-from torchweld.host.cursor import Cursor, Scope, Value, is_tensor, source_name, symbolic_integer
+from torchweld.host.cursor import Cursor, Scope, Value, assert_in_graph, is_tensor, source_name, symbolic_integer
 from torchweld.host.oracle import Oracle
 from torchweld.host.places import FRAMES, Frame
 
@@ -255,8 +255,7 @@ class Hooks:
             if not ours or (value := self._ask("guard", self.cursor(tx), expression)) is None:
                 raise
         fact = {sympy.true: expression, sympy.false: sympy.Not(expression)}[value] if value.is_Boolean else None
-        require = getattr(shapes, "guard_or_defer_runtime_assert", None) or shapes.defer_runtime_assert
-        require(sympy.Eq(expression, value) if fact is None else fact, "assumed by torchweld")
+        assert_in_graph(shapes, sympy.Eq(expression, value) if fact is None else fact)
         return value
 
     def _bindings(self, compute: Any, shapes: Any, *rest: Any, **options: Any) -> Any:

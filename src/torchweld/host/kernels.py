@@ -19,7 +19,8 @@ def compile_time_parameters(callee: Value) -> dict[int, str]:
     """By position, a kernel's ``constexpr`` parameters, where Dynamo would let a symbol into one."""
     if type(callee) is not TritonKernelVariable or hasattr(callee, "specialize_symbolic"):
         return {}
-    kernel: Any = callee.kernel if hasattr(callee.kernel, "params") else callee.kernel.fn
+    kernel: Any = callee.kernel
+    kernel = kernel if hasattr(kernel, "params") else kernel.fn
     return {position: parameter.name for position, parameter in enumerate(kernel.params) if parameter.is_constexpr}
 
 
@@ -32,7 +33,7 @@ def make_gradients_contiguous(graph: GraphModule) -> None:
         for node in [node for node in part.graph.nodes if str(node.target) == "autograd_function_apply"]:
             results = node.meta["example_value"]
             results = results if isinstance(results, (tuple, list)) else [results]
-            backward = graph.get_submodule(node.args[1].target)
+            backward: Any = graph.get_submodule(node.args[1].target)
             inputs = [each for each in backward.graph.nodes if each.op == "placeholder"]
             for result, gradient in zip(results, inputs[1:], strict=False):
                 if not isinstance(result, torch.Tensor):

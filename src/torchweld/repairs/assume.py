@@ -8,11 +8,12 @@ import torch
 from torch.fx import GraphModule, Node
 
 from torchweld.causes import Cause
+from torchweld.host.attempts import symbols_guarded_on
 from torchweld.host.cursor import Cursor, Declined, Value
 from torchweld.host.places import Frame, frame_of
 from torchweld.host.tensors import require
 from torchweld.plan.entry import Entry, Site
-from torchweld.repairs.base import Obstacle, Repair, in_backward, where
+from torchweld.repairs.base import Attempt, Obstacle, Repair, in_backward, where
 from torchweld.source.definition import definition_of, site_of
 from torchweld.source.pieces import loop_steered_at
 
@@ -29,6 +30,11 @@ _ACTION = "compiles the path that was taken and tests it on every call; on a mis
 
 class Assume(Repair):
     name = "assume"
+
+    def __init__(self, attempt: Attempt) -> None:
+        super().__init__(attempt)
+        self._sites: dict[str, Site | None] = {}
+        """Where each data-dependent integer is read."""
 
     @classmethod
     def propose(cls, obstacle: Obstacle) -> Iterator[Entry]:
@@ -132,6 +138,24 @@ class Assume(Repair):
 
         return cursor.call(operator.getitem, container, spell(index))
 
+    def finish(self, cursor: Cursor) -> None:
+        """Tell the backend as much about a size that comes from data as it has asked to know."""
+        for symbol, node in cursor.data_dependent_integers():
+            frame = frame_of(node)
+            site = self._sites[symbol.name] = site_of(frame.code, frame.namespace, frame.line) if frame else None
+            entry = next((e for e in reversed(_for_the_backend(site)) if e in self.entries), None)
+            if entry is None or not self._may(cursor, site):
+                continue
+            value = cursor.evaluate(symbol)
+            cursor.assume(symbol, value, at_least=2 if entry.get("known") == "plural" and value >= 2 else None)
+            self.attempt.guesses[symbol.name] = entry
+            self.attempt.record(entry, frame, "the backend must know more about a size that depends on data", _ACTION)
+
+    def backend_failed(self, error: BaseException) -> Iterator[Entry]:
+        for site in dict.fromkeys(self._sites.get(name) for name in symbols_guarded_on(error)):
+            if site is not None and self.attempt.may(self.name, site) and not self.attempt.runs_only_once:
+                yield from [entry for entry in _for_the_backend(site) if entry not in self.entries][:1]
+
     def _may(self, cursor: Cursor, site: Any) -> bool:
         attempt = self.attempt
         return attempt.may(self.name, site) and not (attempt.runs_only_once or attempt.loops or in_backward(cursor))
@@ -147,6 +171,11 @@ class Assume(Repair):
             elif status is not None:
                 _disarm(graph, node, status)
         graph.recompile()
+
+
+def _for_the_backend(site: Site | None) -> list[Entry]:
+    """First what a compiler knows of any other symbolic size: that it is 0, 1 or more. Then the size itself."""
+    return [Entry.of(Assume.name, Cause.DATA_DEPENDENT_SHAPE, site, known=known) for known in ("plural", "exactly")]
 
 
 def _is_loop_test(frame: Frame | None) -> bool:

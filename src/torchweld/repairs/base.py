@@ -95,6 +95,8 @@ class Attempt:
     """What each proposed entry answers."""
     acts: dict[Entry, Finding] = field(default_factory=dict)
     declined: tuple[Entry, str] | None = None
+    wanted: list[Entry] = field(default_factory=list)
+    """Entries with which the trace is to be made again, for the backend's sake."""
     is_hopeless: bool = False
     unfinished: Entry | None = None
     """The entry whose stand-in was being traced when the trace stopped."""
@@ -186,6 +188,10 @@ class Repair(Listener):
 
     def prepare(self, graph: GraphModule) -> None:
         """Change the finished graph before it is compiled."""
+
+    def backend_failed(self, error: BaseException) -> Iterator[Entry]:
+        """Entries with which the backend may succeed."""
+        yield from ()
 
     def explain(self, cursor: Cursor, entry: Entry, fallback: str) -> tuple[Frame | None, str]:
         """The place and the words for the finding of a proposed entry."""

@@ -71,7 +71,8 @@ class Restructure(Repair):
         frame, _ = self.explain(cursor, entry, "")
         message = "a tensor's value decides which way Python goes"
         self.attempt.record(entry, frame, message, _AS_A_LOOP if is_loop else _AS_A_BRANCH, _UNCHECKED)
-        self.attempt.witness("paths", entry, cursor)
+        only_tensors = cursor.kind(result) != "tuple" or len(cursor.tensors_in(result)) == len(cursor.items(result))
+        self.attempt.witness("paths", entry, cursor, only_tensors=only_tensors)
         return result
 
     def subscript(self, cursor: Cursor, container: Value, index: Value) -> Value | None:

@@ -40,7 +40,7 @@ def branch(run: list[ast.stmt], carried: list[str], outputs: list[str]) -> list[
 def loop(run: list[Any], carried: list[str], state: list[str], peel: bool) -> list[ast.stmt]:
     """A ``while``, or a ``for`` over a range, with at most one ``break``, at its top level."""
     node = run[0]
-    if len(run) > 1 or not isinstance(node, (ast.While, ast.For)) or node.orelse:
+    if len(run) > 1 or type(node) not in (ast.While, ast.For) or node.orelse:
         raise CannotCut("it is not a plain loop")
     start = [s for name in state if name not in carried for s in template(f"{name} = None", node)]
     counter, turn = [], _until_break(node.body)
@@ -81,7 +81,7 @@ def _branch(
     return statements + template(f"{use} {FLOW}.branch(TEST, then_, otherwise_, {listed(given)})", at, TEST=test)
 
 
-def _until_break(body: list[ast.stmt]) -> list[ast.stmt]:
+def _until_break(body: list[ast.stmt]) -> list[Any]:
     return body[: next((position for position, statement in enumerate(body) if breaks(statement)), len(body))]
 
 

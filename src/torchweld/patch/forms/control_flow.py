@@ -11,7 +11,7 @@ from torchweld.patch.draft import Draft
 from torchweld.patch.forms.pieces import Piece, blocks_of, piece_at, piece_of
 from torchweld.source import names
 from torchweld.source.definition import span_of
-from torchweld.source.pieces import BRANCH, Cut
+from torchweld.source.pieces import BRANCH, CHOICE, LOOP, Cut
 
 _LAYOUT = "its blocks must each have lines of their own, with no elif"
 _UNSET = "a variable that it carries may be unset before it"
@@ -24,7 +24,16 @@ _UNVERIFIED = (
 
 
 def paths(draft: Draft, frame: Frame, acts: list[Act]) -> Change:
-    return _as_functions(draft, piece_of(draft, frame, acts), _VERIFIED)
+    piece = piece_of(draft, frame, acts)
+    statement = piece.nodes[0]
+    if piece.form == CHOICE and (function := draft.enclosing_function(statement)) is not None:
+        return _either(draft, statement, function)
+    is_plain = piece.form in (LOOP, BRANCH) and all(map(names.can_move, [*statement.body, *statement.orelse]))
+    if not is_plain or not all(act.facts["only_tensors"] for act in acts):
+        raise NoForm("it is left by break or return, or carries a Python number")
+    if any(isinstance(node, (ast.BoolOp, ast.Not)) for node in ast.walk(statement.test)):
+        raise NoForm("its test uses and, or or not")
+    return _as_functions(draft, piece, _VERIFIED)
 
 
 def both_ways(draft: Draft, frame: Frame, test: ast.expr) -> Change:

@@ -11,7 +11,7 @@ from torchweld.patch.changes import Act, Edit, NoForm
 from torchweld.patch.draft import Draft
 from torchweld.source import names
 from torchweld.source.definition import Definition, definition_of, span_of
-from torchweld.source.pieces import CALL, EXPRESSION, CannotCut, Cut, Twin
+from torchweld.source.pieces import CALL, CHOICE, EXPRESSION, CannotCut, Cut, Twin
 
 _MARKER = "<torchweld patch>"
 
@@ -48,7 +48,7 @@ def piece_at(draft: Draft, frame: Frame, cut: Cut) -> Piece:
     marker = next(node for node in ast.walk(twin.node) if _is_marker(node))
     targets = [node.targets[0] for node in ast.walk(twin.node) if isinstance(node, ast.Assign) and node.value is marker]
     nodes: list[Any]
-    if cut.form in (CALL, EXPRESSION):
+    if cut.form in (CALL, EXPRESSION, CHOICE):
         nodes, outputs = (
             [draft.find(cut.span[0], cut.span, lambda n: isinstance(n, ast.expr) and span_of(n) == cut.span)],
             [],

@@ -16,10 +16,10 @@ _CONSTANTS = (bool, int, float, str)
 
 
 def probe(draft: Draft, frame: Frame, acts: list[Act]) -> Change:
-    piece = piece_of(draft, frame, acts)
-    node = piece.nodes[0]
     if any(act.facts["draws"] for act in acts):
         raise NoForm("plain torch.compile would draw other random numbers here; draw them with torch, or pass them in")
+    piece = piece_of(draft, frame, acts)
+    node = piece.nodes[0]
     if not piece.is_expression or not _only_probes(node, frame):
         raise NoForm("it must run before each call, and a constant would go stale; compute it outside and pass it in")
     if not all(act.facts["result"] in _CONSTANTS for act in acts):

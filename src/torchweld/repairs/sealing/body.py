@@ -34,7 +34,7 @@ class Leaf:
 
 def take_apart(result: Any, tensors: Sequence[torch.Tensor]) -> tuple[TreeSpec, list[Leaf], list[torch.Tensor]]:
     parts, structure = flatten(result)
-    leaves, outputs = [], []
+    leaves, outputs = list[Leaf](), list[torch.Tensor]()
     numpy = sys.modules.get("numpy")
     for part in parts:
         given = next((position for position, tensor in enumerate(tensors) if tensor is part), None)
