@@ -5,6 +5,7 @@ import ctypes
 import random
 
 import numpy as np
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
@@ -14,6 +15,7 @@ from torchweld.engine.program import Settings
 from torchweld.host.backends import Backend
 
 LIBC = ctypes.CDLL(None)
+needs_flows = pytest.mark.skipif(torch.__version__ < "2.9", reason="restructure declines most loops on this release")
 
 
 def copy_bytes(target, source):

@@ -1,6 +1,8 @@
+import ctypes
 import importlib.util
 import subprocess
 import sysconfig
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,7 @@ from harness import agree, assert_one_graph, native_copy, repairs_of, tensors
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import torchweld
 from torchweld.engine.api import summarize
 from torchweld.repairs.sealing.shape_rules import Sample, apply, infer
 
@@ -144,3 +147,39 @@ def test_an_inferred_rule_fits_every_sample(rule, inputs):
     samples = [Sample(pair, (rule(*pair),)) for pair in inputs]
     inferred = infer(samples, 0)
     assert [apply(inferred, pair) for pair in inputs] == [rule(*pair) for pair in inputs]
+
+
+def addresses_in_variables(x):
+    y = (x * 2).sin().cos()
+    out = torch.empty_like(y)
+    source = y.data_ptr()
+    target = out.data_ptr()
+    torch.full_like(x, 9.0).add(1).mul(2)
+    ctypes.memmove(target, source, 4 * x.numel())
+    return out.sin() + 1
+
+
+def test_addresses_in_variables_are_sealed_with_their_use():
+    assert_one_graph(agree(lambda: addresses_in_variables, tensors((3, 4), (50, 40), rounds=3)))
+
+
+def test_a_fence_keeps_a_tensor_alive_while_its_address_is_held():
+    def program(x):
+        y = (x * 2).sin().cos()
+        watch, source = weakref.ref(y), y.data_ptr()
+        torch._dynamo.graph_break()
+        return watch() is not None and watch().data_ptr() == source
+
+    compiled = torchweld.compile(program, backend="eager")
+    assert all(compiled(x) for (x,) in tensors((3, 4), (50, 40), rounds=3))
+    assert "fence" in repairs_of(compiled)
+
+
+def test_native_code_writes_into_an_array():
+    def program(x):
+        given = np.ascontiguousarray(x.sin().numpy())
+        out = np.empty_like(given)
+        ctypes.memmove(out.ctypes.data_as(ctypes.c_void_p), given.ctypes.data_as(ctypes.c_void_p), given.nbytes)
+        return torch.from_numpy(out).cos()
+
+    assert_one_graph(agree(lambda: program, tensors((3, 4), (5, 4), rounds=3)))

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +16,7 @@ from torchweld.engine.graph_call import GraphCall
 from torchweld.engine.progress import progress
 from torchweld.engine.variant import Variant
 from torchweld.host import graph_inputs
+from torchweld.host.compile_budget import symbolic_budget
 from torchweld.host.cursor import Declined
 from torchweld.host.hooks import Listener
 from torchweld.host.modes import modes_kept, unobserved
@@ -27,7 +28,7 @@ from torchweld.observe.streams import random_streams_kept
 from torchweld.plan.entry import Entry
 from torchweld.repairs import REPAIRS
 from torchweld.repairs.base import Attempt, Memory, Obstacle, Repair
-from torchweld.repairs.configure import Configure
+from torchweld.repairs.configure import STATIC_SIZES, Configure
 from torchweld.repairs.twins import Twins
 
 _MOST_TRACES = 80
@@ -228,26 +229,36 @@ class Search:
             raise Declined(attempt.declined[1])
         if not self._is_root and call.operators < _FEWEST_OPERATORS:
             raise _NotWorthIt
-        self._say(f"torchweld: compiling {self._name}")
-
-        def reconsider(error: BaseException) -> None:
-            attempt.wanted = [entry for repair in repairs for entry in repair.backend_failed(error)]
-            if attempt.wanted:
-                raise Declined("the backend needs to know more")
-
-        compiled = compile_graph(
-            graph,
-            examples,
-            inputs if context.verify and not attempt.runs_only_once else None,
-            context.backend,
-            known=[entry for entry in attempt.entries if entry.repair == "contain"],
-            progress=lambda text: self._say(f"torchweld: {text}"),
-            distrust=self.distrust,
-            reconsider=reconsider,
-        )
+        compiled = self._through_backend(graph, examples, inputs, attempt, repairs)
         call.compiled, call.graphs = compiled.run, compiled.graphs
         call.plain_operators, call.sealed_operators = compiled.plain_nodes, attempt.sealed_operators
         return call, compiled
+
+    def _through_backend(
+        self, graph: GraphModule, examples: list[Any], inputs: list[Any], attempt: Attempt, repairs: list[Repair]
+    ) -> CompiledGraph:
+        context = self._context
+        self._say(f"torchweld: compiling {self._name}")
+        may_go_static = context.backend.is_inductor and context.backend.dynamic is None
+        may_go_static &= STATIC_SIZES not in attempt.entries and attempt.may(Configure.name)
+        with symbolic_budget(graph, examples) if may_go_static else nullcontext(lambda: None) as lift_budget:
+
+            def reconsider(error: BaseException) -> None:
+                lift_budget()
+                attempt.wanted = [entry for repair in repairs for entry in repair.backend_failed(error)]
+                if attempt.wanted:
+                    raise Declined("the backend needs to know more")
+
+            return compile_graph(
+                graph,
+                examples,
+                inputs if context.verify and not attempt.runs_only_once else None,
+                context.backend,
+                known=[entry for entry in attempt.entries if entry.repair == "contain"],
+                progress=lambda text: self._say(f"torchweld: {text}"),
+                distrust=self.distrust,
+                reconsider=reconsider,
+            )
 
 
 def _got_past(entry: Entry, before: Blocked, after: Blocked) -> bool:

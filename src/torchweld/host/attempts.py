@@ -38,10 +38,9 @@ def is_data_dependent_guard(error: BaseException) -> bool:
     return any("GuardOnDataDependentSymNode" in f"{type(link).__name__} {link}" for link in chain(error))
 
 
-def symbols_guarded_on(error: BaseException) -> list[str]:
-    """The data-dependent integers whose values a backend asked for."""
-    asked = (re.search(r"data-dependent expression (.*)", str(link)) for link in chain(error))
-    return [name for found in asked if found for name in re.findall(r"\bu\d+\b", found[1])]
+def symbols_named_by(error: BaseException) -> list[str]:
+    """The data-dependent integers that a backend failed on."""
+    return [name for link in chain(error) for name in re.findall(r"\bu\d+\b", str(link).strip().partition("\n")[0])]
 
 
 def chain(error: BaseException) -> list[BaseException]:

@@ -8,7 +8,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from torchweld.causes import Cause
-from torchweld.host.attempts import symbols_guarded_on
+from torchweld.host.attempts import symbols_named_by
 from torchweld.host.cursor import Cursor, Declined, Value
 from torchweld.host.places import Frame, frame_of
 from torchweld.host.tensors import require
@@ -152,7 +152,7 @@ class Assume(Repair):
             self.attempt.record(entry, frame, "the backend must know more about a size that depends on data", _ACTION)
 
     def backend_failed(self, error: BaseException) -> Iterator[Entry]:
-        for site in dict.fromkeys(self._sites.get(name) for name in symbols_guarded_on(error)):
+        for site in dict.fromkeys(self._sites.get(name) for name in symbols_named_by(error)):
             if site is not None and self.attempt.may(self.name, site) and not self.attempt.runs_only_once:
                 yield from [entry for entry in _for_the_backend(site) if entry not in self.entries][:1]
 

@@ -10,6 +10,8 @@ from torch.fx import GraphModule
 
 from torchweld.causes import Cause
 from torchweld.host import kernels
+from torchweld.host.attempts import chain
+from torchweld.host.compile_budget import TOO_SLOW
 from torchweld.host.cursor import Cursor, Declined, Value
 from torchweld.host.places import frame_of, is_infrastructure, users_frame
 from torchweld.host.tracer import supported
@@ -33,6 +35,8 @@ _STATE_UNDER_CHECKPOINT = "state-under-checkpoint"
 _STRIDES_IN_BACKWARD = "strides-in-backward"
 EAGER_BRANCHES = Entry.of("configure", Cause.WRONG_RESULT, switch="eager-branches")
 """Libraries ask whether they are being compiled, and some then do something else than in eager."""
+
+STATIC_SIZES = Entry.of("configure", Cause.DYNAMIC_SHAPE_FAILURE, switch="static-sizes")
 
 # A plan names a switch, never a setting, so that it cannot reach the rest of torch's configuration.
 SWITCHES = {
@@ -86,9 +90,17 @@ class Configure(Repair):
             if re.search(switch.sign, obstacle.detail) and supported(switch.settings):
                 yield Entry.of(cls.name, switch.cause, switch=name)
 
+    def backend_failed(self, error: BaseException) -> Iterator[Entry]:
+        if any(TOO_SLOW in str(link) for link in chain(error)):
+            self.attempt.obstacles[STATIC_SIZES] = Obstacle(Cause.DYNAMIC_SHAPE_FAILURE, TOO_SLOW, ())
+            yield STATIC_SIZES
+
     def call(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
         for position, name in kernels.compile_time_parameters(callee).items():
             self._specialize(cursor, name, *((args, position) if position < len(args) else (kwargs, name)))
+        if cursor.name_of(callee) == "is_current_stream_capturing" and EAGER_BRANCHES in self.entries:
+            # Code that is told that it is not being compiled asks this next, and Dynamo cannot trace it.
+            return cursor.wrap(False) if str(cursor.peek(callee).__module__).startswith("torch.") else None
         if args or cursor.name_of(callee) not in ("is_compiling", "is_dynamo_compiling"):
             return None
         frames = cursor.frames(with_variables=False)

@@ -84,8 +84,7 @@ def site_of(code: CodeType, namespace: dict[str, Any], line: int | None) -> Site
 @functools.lru_cache(maxsize=2048)
 def _find(code: CodeType, filename: str, module: str, text: str) -> Definition | None:
     for node, owner, name in _functions(text).get(code.co_firstlineno, ()):
-        if getattr(node, "name", "<lambda>") != code.co_name:
-            continue
+        # Names are not compared, since some libraries copy a function's code under another one.
         try:
             rebuilt = build_code(copy.deepcopy(node), code, owner, code.co_freevars)
         except (SyntaxError, ValueError):

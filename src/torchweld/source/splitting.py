@@ -102,6 +102,13 @@ class _CheckBound(ast.NodeTransformer):
         return expression(f"{node.id} if {node.id} is not {UNBOUND} else {UNBOUND}.read({node.id!r})", node)
 
 
+class _WithoutAnnotations(ast.NodeTransformer):
+    """Python refuses to annotate a name that is declared nonlocal or global."""
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> Any:
+        return ast.copy_location(ast.Assign([node.target], node.value) if node.value else ast.Pass(), node)
+
+
 class _Splitter:
     def __init__(self, definition: Definition, node: Any, lines: frozenset[int], outline: bool) -> None:
         code = definition.code
@@ -177,6 +184,7 @@ class _Splitter:
         body = template(f"{HOLD}()", just_after(at)) + [_CheckBound(doubtful).visit(statement) for statement in run]
         for keyword, declared in (("nonlocal", written & self._shared), ("global", written & self._globals)):
             if declared:
+                body = [_WithoutAnnotations().visit(statement) for statement in body]
                 body = template(f"{keyword} {', '.join(sorted(declared))}", just_after(at)) + body
         if not returns:
             body += template(f"return {listed(outputs)}", just_after(run[-1]))

@@ -1,0 +1,136 @@
+import math
+
+import pytest
+import torch
+from harness import agree, assert_one_graph, needs_flows, repairs_of, tensors
+from torch import nn
+
+from torchweld.engine.api import summarize
+
+pytestmark = needs_flows
+
+
+def body(x):
+    return (x * 2).sin() + x.cos()
+
+
+def of_any_scale(count=12):
+    return [(x * 3.0 ** (turn % 5),) for turn, (x,) in enumerate(tensors((3, 4), rounds=count))]
+
+
+def counts_its_turns(x):
+    x, turns = x * 1, 0
+    while x.abs().max() > 0.01 and turns < 18:
+        x = x * 0.7
+        turns += 1
+    return body(x) + turns, turns
+
+
+def breaks_out_of_a_range(x):
+    x = x * 1
+    for turn in range(2, 60, 2):  # noqa: B007
+        new = x / 2
+        if (new - x).abs().max() < 1e-2:
+            break
+        x = new
+    return body(x) + new, turn
+
+
+def runs_out_of_range(x):
+    x = x * 1
+    for turn in range(7):
+        x = x / 2 + turn * 1e-3
+        if x.abs().max() < 0.1:
+            break
+    return body(x)
+
+
+def measures_its_error(x):
+    x, error = x * 1, math.inf
+    while error > 1e-2:
+        new = x / 2
+        error, x = (new - x).abs().max().item(), new
+    return body(x), error
+
+
+def loops_for_ever(x):
+    x = x * 1
+    while True:
+        step = torch.zeros_like(x)
+        step.add_(x / 2)
+        x = x - step
+        if not (x.abs().max() > 0.1 or x.sum() > 0.2):
+            x = x + 1
+            break
+    return body(x)
+
+
+@pytest.mark.parametrize(
+    "program", [counts_its_turns, breaks_out_of_a_range, runs_out_of_range, measures_its_error, loops_for_ever]
+)
+def test_a_loop_of_any_length_is_one_variant(program):
+    compiled = agree(lambda: program, of_any_scale())
+    assert_one_graph(compiled)
+    assert "restructure" in repairs_of(compiled) and summarize(compiled).variants == 1
+
+
+def chooses(x):
+    return x.sin() if x.sum() > 0 else x.cos()
+
+
+def returns_early(x):
+    if x.sum() > 0 and x.dim() > 1:
+        return x.sin()
+    y = x.cos()
+    return y * 2
+
+
+@pytest.mark.parametrize("branch", [chooses, returns_early])
+def test_branches_that_flip_end_as_one_variant(branch):
+    def program(x):
+        return [body(branch(row)) for row in x[:, None]]
+
+    compiled = agree(lambda: program, tensors((4, 4), rounds=14))
+    assert_one_graph(compiled)
+    assert "restructure" in repairs_of(compiled) and summarize(compiled).variants == 1
+
+
+def test_a_path_that_returns_the_argument_keeps_its_alias():
+    def pass_on(x):
+        if x.sum() > 0:
+            return x
+        return body(x)
+
+    def program(*rows):
+        results = [pass_on(row) for row in rows]
+        return results, [result is row for result, row in zip(results, rows, strict=True)]
+
+    compiled = agree(lambda: program, [tuple(x.clone() for x in rows) for (rows,) in tensors((4, 4), rounds=14)])
+    assert "restructure" not in repairs_of(compiled)
+
+
+def test_a_layer_on_a_path_that_is_not_taken_has_no_gradient():
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.layers = nn.Linear(4, 4), nn.ModuleList(nn.Linear(4, 4) for _ in range(4))
+
+        def forward(self, x):
+            self.zero_grad()
+            x = self.first(x)
+            for layer in self.layers:
+                x = layer(x) if x.sum() > 0 else body(x)
+            return x
+
+    assert "restructure" not in repairs_of(agree(Gated, tensors((3, 4), rounds=12), train=True))
+
+
+def test_math_on_a_tensors_value_stays_in_the_graph_and_raises_as_eager():
+    def program(x):
+        peak = x.max().item()
+        return body(x) * (0.0 if math.isnan(peak) else math.log(peak))
+
+    compiled = agree(lambda: program, tensors((3, 4), rounds=4))
+    assert_one_graph(compiled)
+    with pytest.raises(ValueError, match=r"math domain error|expected a positive input"):
+        compiled(-torch.ones(3, 4))
