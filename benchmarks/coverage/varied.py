@@ -11,6 +11,8 @@ import torch
 import torchweld
 from benchmarks.coverage.cases import DECODER, TEXT, WORDS, padded_text, transformer
 from benchmarks.coverage.watching import agrees, outcome
+from torchweld.engine.api import summarize
+from torchweld.engine.summary import Summary
 
 MOST_VARIANTS = 6
 EAGER_EXPERTS = {"experts_implementation": "eager", "num_experts_per_tok": 2}
@@ -42,7 +44,7 @@ def random_call(draw: random.Random) -> dict[str, Any]:
     return padded_text(draw.randint(1, 6), length, draw.choice([0, draw.randint(1, length // 2)]))
 
 
-def run(name: str, calls: int, backend: str) -> tuple[int, dict[str, Any]]:
+def run(name: str, calls: int, backend: str) -> tuple[int, Summary]:
     """How many calls differed from eager, and the report."""
     models = []
     for _ in range(2):
@@ -52,7 +54,7 @@ def run(name: str, calls: int, backend: str) -> tuple[int, dict[str, Any]]:
     for number in range(calls):
         inputs = random_call(draw)
         differing += not agrees(outcome(compiled, inputs, number), outcome(models[1], inputs, number))
-    return differing, torchweld.report(compiled).to_dict()
+    return differing, summarize(compiled)
 
 
 def main() -> int:
@@ -66,9 +68,11 @@ def main() -> int:
     failed = False
     for name in options.models or MODELS:
         differing, report = run(name, options.calls, options.backend)
-        counts = (f"{report[key]} {key.replace('_', ' ')}" for key in ("variants", "graphs_per_call", "eager_calls"))
+        counts = (
+            f"{getattr(report, key)} {key.replace('_', ' ')}" for key in ("variants", "graphs_per_call", "eager_calls")
+        )
         print(f"{name:18} {differing} calls differ, {', '.join(counts)}", flush=True)
-        failed |= differing > 0 or report["variants"] > MOST_VARIANTS
+        failed |= differing > 0 or report.variants > MOST_VARIANTS
     return int(failed)
 
 

@@ -222,3 +222,11 @@ def test_a_rehearsal_changes_no_class_and_no_array():
         return program
 
     agree(make, CALLS[:4])
+
+
+def test_a_hoisted_tensor_may_be_written_and_returned():
+    def make():
+        own = torch.Generator().manual_seed(3)
+        return lambda x: (torch.randn(x.shape, generator=own).mul_(body(x)), torch.rand(2, generator=own))
+
+    assert_settled(agree(make, CALLS[:5]), variants=1)

@@ -5,7 +5,7 @@ import re
 import weakref
 from collections.abc import Callable
 from functools import partial
-from types import CellType, CodeType, FunctionType, MethodType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -128,7 +128,7 @@ class Fences:
         key = id(function.__code__), id(wrapped), owner is not None and self._structure(owner)
         region = self._by_key.get(key, _UNSEEN)
         if region is _UNSEEN:
-            if owner is None and not _holds_tensors((args, kwargs, function.__closure__ and callee)):
+            if owner is None and not _holds_tensors((_arguments(callee, args), kwargs, function)):
                 return callee(*args, **kwargs)
             region = self._by_key[key] = self._region_for(callee, function, owner)
             # Holding the code objects keeps their ids from being used again.
@@ -233,5 +233,8 @@ def _holds_tensors(value: Any, depth: int = 3) -> bool:
         return True
     if type(value) is FunctionType:
         return bool(value.__closure__)
-    parts = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else ()
-    return depth > 0 and any(_holds_tensors(part, depth - 1) for part in parts)
+    if isinstance(value, (list, tuple, dict)):
+        parts = value.values() if isinstance(value, dict) else value
+        return depth > 0 and any(_holds_tensors(part, depth - 1) for part in parts)
+    attributes = vars(value).values() if type(value).__dictoffset__ and not isinstance(value, ModuleType) else ()
+    return any(isinstance(part, (torch.Tensor, torch.nn.Module)) for part in attributes)

@@ -34,6 +34,7 @@ class Variant:
         self.captured, self.graph, self.compiled = captured, graph, compiled
         self._fits, self._run = captured.fits, captured.run
         self._hoisted, self._locks, self._emitters = attempt.hoisted, attempt.locks, attempt.emitters
+        self._fresh = attempt.fresh
         self._branches, self._guesses = attempt.branches, attempt.guesses
         self.findings = attempt.acts
         self.deeds = attempt.deeds
@@ -141,6 +142,7 @@ class Variant:
         if not self._fits(scope):
             return UNFIT
         if check is not None:
+            check.has_made(scope["hoisted"][position] for position in self._fresh)
             check.will_change(find(scope) for find in self.captured.changed_objects)
         elif self.owners is not None and owners_of(scope["fn"], scope["args"]) not in self.owners:
             return UNCHECKED

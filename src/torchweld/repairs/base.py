@@ -103,6 +103,8 @@ class Attempt:
     stale: list[Entry] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
     hoisted: list[Recipe] = field(default_factory=list)
+    fresh: list[int] = field(default_factory=list)
+    """The positions of the hoisted results whose tensors are made anew on each call."""
     locks: list[Any] = field(default_factory=list)
     emitters: list[Emitter] = field(default_factory=list)
     branches: list[Entry] = field(default_factory=list)

@@ -9,7 +9,7 @@ import torch
 
 from torchweld.causes import Cause
 from torchweld.host.cursor import Cursor, Declined, Value
-from torchweld.host.tensors import flatten
+from torchweld.host.tensors import flatten, storage_key
 from torchweld.observe.rehearsal import Rehearsal, rehearse
 from torchweld.observe.snapshot import Snapshot, is_generator
 from torchweld.observe.streams import RandomState
@@ -53,6 +53,9 @@ class Hoist(Repair):
         self.attempt.read_outside.update(rehearsal.reached.ids())
         self.attempt.hoisted.append(lambda scope: piece(*[recipe(scope) for recipe in recipes]))
         is_drawn = bool(rehearsal.streams or rehearsal.drawn)
+        old_memory = {storage_key(tensor) for tensor, _ in rehearsal.reached.tensors}
+        if rehearsal.operators and old_memory.isdisjoint(map(storage_key, _tensors_of(rehearsal.result))):
+            self.attempt.fresh.append(len(self.attempt.hoisted) - 1)
         fallback = "Python draws a random number" if is_drawn else "Dynamo cannot trace this code"
         frame, message = self.explain(cursor, entry, fallback)
         self.attempt.record(entry, frame, message, "runs it before the graph on every call, and passes its result in")
@@ -69,7 +72,7 @@ class Hoist(Repair):
             raise Declined("it draws random numbers where they may be drawn again")
         if cursor.draws_from(rehearsal.streams) or set(rehearsal.streams) & self.attempt.sealed_streams:
             raise Declined("it would draw random numbers ahead of earlier draws")
-        if any(isinstance(leaf, torch.Tensor) and leaf.grad_fn for leaf in flatten(rehearsal.result)[0]):
+        if any(tensor.grad_fn for tensor in _tensors_of(rehearsal.result)):
             raise Declined("its result is part of the computation of gradients")
         if any(cursor.writes_to(tensor) for tensor, _ in rehearsal.reached.tensors):
             raise Declined("it can read a tensor that the graph has changed")
@@ -119,3 +122,7 @@ class Hoist(Repair):
         self.attempt.record(entry, frame, "a lock cannot be taken inside a graph", "holds the lock round the graph")
         self.attempt.witness("lock", entry, cursor)
         return cursor.call(contextlib.nullcontext, True)
+
+
+def _tensors_of(result: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in flatten(result)[0] if isinstance(leaf, torch.Tensor)]

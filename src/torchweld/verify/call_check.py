@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from torchweld.host.modes import modes_kept, unobserved
-from torchweld.host.tensors import plain_tensors, storage_key
+from torchweld.host.tensors import flatten, plain_tensors, storage_key
 from torchweld.observe.journal import SavedTensor
 from torchweld.observe.snapshot import Change, Snapshot, undo
 from torchweld.observe.streams import RandomState
@@ -43,6 +43,7 @@ class CallCheck:
         self._saved: list[SavedTensor] = []
         self._written: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._targets: list[Any] = []
+        self._made: dict[int, Any] = {}
         self._result: Any = None
         self.inputs: Sequence[Any] = ()
         """The graph's inputs in the trial."""
@@ -53,11 +54,15 @@ class CallCheck:
             if not self._before.add_written(target):
                 raise CannotTakeBack(f"the call advances a {type(target).__name__}")
 
+    def has_made(self, values: Iterable[Any]) -> None:
+        """What is made anew before the graph is an input of it, but eager makes its own."""
+        self._made = {id(leaf): leaf for leaf in flatten(list(values))[0]}
+
     def run_graph(
         self, graph: Callable[..., Any], inputs: Sequence[Any], written: Iterable[int], repointed: Iterable[int]
     ) -> Any:
         self.inputs = inputs
-        self._before.add(inputs)
+        self._before.add(value for value in inputs if id(value) not in self._made)
         self._saved = [SavedTensor(inputs[position]) for position in written]
         given = stand_ins(inputs)[0]
         self._written = [(inputs[position], given[position]) for position in repointed]
@@ -70,7 +75,8 @@ class CallCheck:
             with modes_kept(), unobserved():
                 self._result = run()
             with plain_tensors():
-                self._written += [(saved.tensor, saved.tensor.detach().clone()) for saved in self._saved]
+                shared = [saved.tensor for saved in self._saved if id(saved.tensor) not in self._made]
+                self._written += [(tensor, tensor.detach().clone()) for tensor in shared]
             self._streams = RandomState()
         finally:
             # Another thread's changes are not ours to undo.
@@ -78,7 +84,9 @@ class CallCheck:
             self._changes = [c for c in self._before.changes() if ours is None or _is_ours(c, ours, self._targets)]
             undo(self._changes)
             for saved in reversed(self._saved):
-                saved.restore()
+                # A result that was written in place keeps its values for the comparison.
+                if id(saved.tensor) not in self._made:
+                    saved.restore()
             self._saved = []
             start.restore()
         return self._result
