@@ -305,3 +305,17 @@ def test_program_that_fits_only_when_compiled_runs_unchecked():
     compiled = torchweld.compile(program, backend=fusing)
     assert_same(warm(compiled, X[0]), (X[0][:, None] + X[0][None, :]).sin())
     assert "eager runs out of memory" in summarize(compiled).unchecked[0]
+
+
+def test_memory_that_is_left_unwritten_is_not_compared():
+    def program(x):
+        table = torch.empty(3, *x.shape)
+        table[0] = x.sin().cos()
+        return table
+
+    compiled = torchweld.compile(program, backend="eager")
+    for turn in range(5):
+        torch.full((3, 64), float(turn))
+        x = torch.randn(64)
+        torch.testing.assert_close(compiled(x)[0], program(x)[0])
+    assert not torchweld.report(compiled).to_dict()["findings"]

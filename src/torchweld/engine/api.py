@@ -5,7 +5,7 @@ import inspect
 import os
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -37,6 +37,7 @@ def compile(
     recompile_limit: int | None = None,
     plan: str | os.PathLike[str] | None = None,
     verify: bool | int = True,
+    regional: bool | type | Sequence[type] = False,
     **other_torch_options: Any,
 ) -> Any:
     """``torch.compile``, which repairs what breaks it and checks the result against eager.
@@ -50,6 +51,7 @@ def compile(
         plan: a TOML file that keeps the repairs, so that the next run needs no search.
         verify: True checks each variant before it is trusted, a number also checks every so many calls,
             and False checks nothing.
+        regional: compile repeated blocks once, for a quicker start. True finds them; module classes name them.
     """
     if unknown := other_torch_options.keys() - inspect.signature(_torch_compile).parameters.keys():
         raise TypeError(f"compile() got an unexpected keyword argument {min(unknown)!r}")
@@ -57,6 +59,9 @@ def compile(
         raise ValueError(f"verify must be True, False or a number of calls, not {verify!r}")
     if recompile_limit is not None and recompile_limit < 1:
         raise ValueError(f"recompile_limit must be at least 1, not {recompile_limit!r}")
+    blocks = regional if isinstance(regional, bool) else (*regional,) if isinstance(regional, Sequence) else (regional,)
+    if not isinstance(blocks, bool) and not all(isinstance(c, type) and issubclass(c, torch.nn.Module) for c in blocks):
+        raise TypeError(f"regional must be True, False or module classes, not {regional!r}")
     settings = Settings(
         Backend(default_backend() if backend is None else backend, mode, options, dynamic),
         fullgraph=fullgraph,
@@ -65,6 +70,7 @@ def compile(
         most_variants=recompile_limit or recompile_limit_setting(),
         disabled=disable,
         name=name,
+        regional=blocks,
     )
     return functools.partial(weld, settings=settings) if model is None else weld(model, settings)
 

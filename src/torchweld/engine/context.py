@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from torchweld.engine.graph_call import Tally
+from torchweld.engine.layers import Layers
 from torchweld.engine.ledger import Ledger
 from torchweld.host.backends import Backend
 from torchweld.plan.entry import Site
@@ -16,6 +17,8 @@ class Context:
     spot_check_every: int = 0
     fullgraph: bool = False
     most_variants: int = 8
+    regional: bool | tuple[type, ...] = False
+    layers: Layers = field(default_factory=Layers)
     frozen: bool = False
     eager_is_too_large: bool = False
     """Eager has run out of memory, so nothing can be compared with it."""

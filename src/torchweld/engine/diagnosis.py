@@ -10,7 +10,7 @@ from torchweld.host.hooks import raised_by_program
 from torchweld.host.places import Frame, is_infrastructure, is_parallel_machinery
 from torchweld.repairs.base import Obstacle
 from torchweld.repairs.draws import ByChance
-from torchweld.repairs.fence import Address, Communication
+from torchweld.repairs.fence import Address, Block, Communication
 
 _LONGEST = 240
 _CAUSES = {
@@ -25,7 +25,8 @@ def diagnose(error: BaseException, frames: tuple[Frame, ...], subclasses: tuple[
     chain = _chain(error)
     if (ours := next((e for e in chain if isinstance(e, (Declined, GraphRaises))), None)) is not None:
         reason = str(ours.args[0]).partition("\n")[0]
-        return Obstacle(_CAUSES.get(type(ours), Cause.SIDE_EFFECT), reason, getattr(ours, "frames", frames), reason)
+        cause, frames = _CAUSES.get(type(ours), Cause.SIDE_EFFECT), getattr(ours, "frames", frames)
+        return Obstacle(cause, reason, frames, reason, is_a_block=isinstance(ours, Block))
     detail = f"{type(error).__name__}: {error}".partition("\nfrom user code:")[0]
     cause = Cause.NOT_A_COMPILE_BUG if raised_by_program(error) else classify(detail)
     if cause is not Cause.NOT_A_COMPILE_BUG and _in_parallel_wrapper(frames):

@@ -12,7 +12,9 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from torchweld.causes import Cause, Finding
+from torchweld.engine.calls import Call
 from torchweld.engine.context import Context
+from torchweld.engine.layers import structure_of
 from torchweld.engine.lifetimes import call_holding, hold_variables
 from torchweld.engine.region import Region
 from torchweld.host import modes
@@ -49,10 +51,10 @@ class Fences:
 
     # Putting a fence up
 
-    def put_up(self, region: Region, fn: Any, obstacle: Obstacle, reasons: list[str]) -> None:
+    def put_up(self, region: Region, call: Call, obstacle: Obstacle, reasons: list[str]) -> None:
         """Split ``region``, and note where each function on the way to the obstacle must be split."""
         lines: set[int] = set()
-        function = _function_of(fn)
+        fn, function = call.fn, _function_of(call.fn)
         for frame in obstacle.frames:
             if function is not None and frame.code is function.__code__:
                 lines.add(frame.line)
@@ -60,11 +62,16 @@ class Fences:
             if definition and not is_infrastructure(frame.file):
                 owner = frame.owner.__qualname__ if frame.owner else ""
                 entry = Entry.of(Fence.name, obstacle.cause, definition.site(frame.line), owner=owner)
-                self._ledger.accept(region.name, [entry])
+                self._ledger.accept(region.name, [entry], saved=not obstacle.is_a_block)
             if frame is obstacle.frame:
                 break
         self._split(region, fn, frozenset(lines))
-        if (guilty := obstacle.frame) is not None:
+        if obstacle.is_a_block:
+            self._ledger.notes[obstacle.message] = None
+        elif not (region.is_root or _holds_tensors(call.args) or any(frame.tensors for frame in obstacle.frames)):
+            # Bookkeeping between regions, where there was nothing to compile.
+            return
+        elif (guilty := obstacle.frame) is not None:
             self._ledger.note_finding((guilty.file, guilty.line, Fence.name), fence_finding(obstacle, reasons))
         elif region.split is None or region.is_root or obstacle.frames:
             place = self.finding_for(fn)
@@ -156,12 +163,10 @@ class Fences:
         return self.new_region(name, wrapped) if leads_on or not is_infrastructure(wrapped.co_filename) else None
 
     def _structure(self, module: torch.nn.Module) -> int:
-        """Equal for layers that can share their compiled code."""
         try:
             return self._structures[module]
         except (KeyError, TypeError):
-            parts = [(name, type(child).__qualname__) for name, child in module.named_modules()]
-            structure = hash((*parts, *(parameter.shape for parameter in module.parameters())))
+            structure = structure_of(module)
             if type(module).__hash__ is not None:
                 self._structures[module] = structure
             return structure

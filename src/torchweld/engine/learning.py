@@ -12,6 +12,7 @@ from torchweld.engine.calls import Call
 from torchweld.engine.checking import check
 from torchweld.engine.context import Context
 from torchweld.engine.graph_call import Failed
+from torchweld.engine.layers import Layers
 from torchweld.engine.recompiles import GuardFinder
 from torchweld.engine.search import Blocked, Outcome, Search
 from torchweld.engine.variant import MISSED, NoAnswer, Variant
@@ -78,6 +79,8 @@ class Learner:
         if not lock.acquire(blocking=False):
             return UNANSWERED
         try:
+            if self._region.is_root and not self.has_searched:
+                self._context.layers = Layers.of(call.parts, self._context.regional)
             if not self._context.fullgraph and self._fences.recall(self._region, call.fn, call.args):
                 return UNANSWERED
             return self._learn_within_memory(call, due)
@@ -155,7 +158,7 @@ class Learner:
 
     def _after_a_blocked_search(self, call: Call, blocked: Blocked, is_final: bool) -> Any:
         may_raise = blocked.obstacle.cause is Cause.NOT_A_COMPILE_BUG or self._context.fullgraph
-        if not (may_raise or self._deserves_patience()):
+        if blocked.obstacle.is_a_block or not (may_raise or self._deserves_patience()):
             self._give_way(call, blocked.obstacle, blocked.reasons)
             return UNANSWERED
         # Eager shows whether the program raises here. One that does so call after call is traced ever more seldom.
@@ -228,6 +231,7 @@ class Learner:
 
     def _stop_assuming(self, entry: Entry, why: str) -> None:
         self._search.memory.refused.add((entry.repair, entry.site))
+        self._context.refused.add((entry.repair, entry.site))
         for variant in self.variants.all():
             if entry in variant.assumptions:
                 self.variants.retire(variant)
@@ -294,11 +298,11 @@ class Learner:
             self._give_way(call, Obstacle(Cause.RECOMPILE_PYTHON_VALUE, message, ()))
 
     def _give_way(self, call: Call, obstacle: Obstacle, reasons: list[str] | None = None) -> None:
-        if self._context.fullgraph:
+        if self._context.fullgraph and not obstacle.is_a_block:
             frame = obstacle.frame
             place = f"{frame.file}:{frame.line}: {frame.text}" if frame else self._region.name
             lines = [f"one graph is out of reach at {place}", f"{obstacle.cause}: {obstacle.message}", *(reasons or ())]
             raise WeldError("\n  ".join(dict.fromkeys(lines)))
         self._context.learning_steps += 1
-        self._fences.put_up(self._region, call.fn, obstacle, reasons or [])
+        self._fences.put_up(self._region, call, obstacle, reasons or [])
         self._ledger.commit()

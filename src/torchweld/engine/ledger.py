@@ -17,7 +17,7 @@ _REGION = "region"
 class Ledger:
     def __init__(self, name: str, plan: PlanFile | None) -> None:
         self.name, self._plan = name, plan
-        self._entries: dict[Entry, None] = dict.fromkeys((plan and plan.entries(name)) or ())
+        self._entries: dict[Entry, bool] = dict.fromkeys((plan and plan.entries(name)) or (), True)
         self._carried: dict[Entry, None] = {}
         self._stale: set[Entry] = set()
         self.findings: dict[Any, Finding] = {}
@@ -48,11 +48,12 @@ class Ledger:
         """Entries that held up to an obstacle, and are likely to hold in the regions round it."""
         self._carried.update(dict.fromkeys(entries))
 
-    def accept(self, region: str, entries: Iterable[Entry]) -> None:
+    def accept(self, region: str, entries: Iterable[Entry], saved: bool = True) -> None:
+        """Without ``saved`` the entries stay out of the plan."""
         for entry in entries:
             if entry.site is None or entry.repair == "contain":
                 entry = Entry.of(entry.repair, entry.cause, entry.site, **{**dict(entry.parameters), _REGION: region})
-            self._entries[entry] = None
+            self._entries[entry] = saved or self._entries.get(entry, False)
 
     def withdraw(self, entry: Entry) -> None:
         for known in [known for known in self._entries if _without_region(known) == entry]:
@@ -77,7 +78,7 @@ class Ledger:
 
     def commit(self) -> None:
         if self._plan is not None:
-            self._plan.save(self.name, list(self._entries))
+            self._plan.save(self.name, [entry for entry, saved in self._entries.items() if saved])
         repaired = [finding for finding in self.findings.values() if finding.repair]
         if repaired and not self._announced:
             self._announced = True

@@ -29,6 +29,7 @@ class Settings:
     most_variants: int = 8
     disabled: bool = False
     name: str | None = None
+    regional: bool | tuple[type, ...] = False
     without: frozenset[str] = field(default=frozenset())
     """Repairs that are not to be used."""
 
@@ -45,6 +46,7 @@ class Program:
             spot_check_every=0 if isinstance(settings.verify, bool) else settings.verify,
             fullgraph=settings.fullgraph,
             most_variants=settings.most_variants,
+            regional=settings.regional,
             refused={(repair, None) for repair in settings.without},
         )
         self._fences = Fences(self.context)

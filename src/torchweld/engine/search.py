@@ -109,6 +109,8 @@ class Search:
         outcome = Blocked(obstacle, Attempt(entries, self.memory)) if obstacle else trace(entries)
         reasons: list[str] = []
         while isinstance(outcome, Blocked) and self._traces < _MOST_TRACES and time.monotonic() < self._deadline:
+            if outcome.obstacle.is_a_block:
+                break
             if wanted := outcome.attempt.wanted:
                 entries += wanted
                 outcome = trace(entries)
@@ -205,6 +207,7 @@ class Search:
     def _attempt(self, entries: list[Entry]) -> tuple[Attempt, list[Repair]]:
         attempt = Attempt(list(entries), self.memory, self._context.ledger.obstacles)
         attempt.runs_only_once, attempt.is_whole_program = self._context.eager_is_too_large, self._is_root
+        attempt.layer_numbers, attempt.blocks = self._context.layers.numbers, self._context.layers.blocks
         return attempt, [repair(attempt) for repair in REPAIRS]
 
     def _compile(

@@ -401,6 +401,11 @@ class Cursor:
             return False
         return isinstance(value, SymNodeVariable) and isinstance(self.example(value), torch.SymInt)
 
+    def sources_of(self, number: Value) -> set[str]:
+        """The names of the attributes that a symbolic number is computed from."""
+        origins, symbols = self._output.shape_env.var_to_sources, self.example(number).node.expr.free_symbols
+        return {source_name(origin).rpartition(".")[2] for symbol in symbols for origin in origins.get(symbol, ())}
+
     def comes_from_data(self, value: Value) -> bool:
         """A number that was read from a tensor."""
         return self.kind(value) == "symbol" and bool(free_unbacked_symbols(self.example(value)))

@@ -15,11 +15,11 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from torchweld.host.tensors import flatten
+from torchweld.host.tensors import UNINITIALIZED, flatten
 
 Result = TypeVar("Result")
 _LONGEST_CHANCE = 64
-_UNINITIALIZED = ("empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided")
+
 
 
 class Oracle:
@@ -133,7 +133,7 @@ class Oracle:
         if "checkpoint" in str(target) and args and isinstance(args[0], GraphModule):
             return args[0](*args[1:])
         value = getattr(args[0], target)(*args[1:], **kwargs) if node.op == "call_method" else target(*args, **kwargs)
-        if getattr(target, "__name__", target) in _UNINITIALIZED:
+        if getattr(target, "__name__", target) in UNINITIALIZED:
             # Recycled memory may already hold what a foreign call is about to write, which would hide the write.
             value.fill_(True if value.dtype is torch.bool else 0.7 if value.is_floating_point() else 1)
         return value

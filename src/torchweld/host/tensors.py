@@ -19,6 +19,7 @@ dispatch_modes_active: Callable[[], int] = torch._C._len_torch_dispatch_stack
 without_dispatch_modes = _disable_current_modes
 _data_of: Callable[[torch.Tensor], torch.Tensor] = vars(torch._C.TensorBase)["data"].__get__
 
+UNINITIALIZED = ("empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided")
 # These kernels update running statistics, and neither their schema nor the version counter shows it.
 _UNDECLARED_WRITES = ("running_mean", "running_var")
 _READS = ("aten::_local_scalar_dense", "aten::is_nonzero", "aten::equal", "aten::allclose")

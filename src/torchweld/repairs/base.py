@@ -36,6 +36,8 @@ class Obstacle:
     """Dynamo's whole text."""
     subclasses: tuple[str, ...] = ()
     """The tensor subclasses that the trace had met."""
+    is_a_block: bool = False
+    """Nothing is wrong: the call of a repeated block, which is to be compiled by itself."""
 
     @property
     def is_deliberate(self) -> bool:
@@ -127,6 +129,10 @@ class Attempt:
     """How many restructured loops the trace is inside. What holds on one turn says little about the next."""
     is_whole_program: bool = True
     """False for a region of a fenced program."""
+    layer_numbers: frozenset[str] = frozenset()
+    """The names of the integer attributes in which otherwise equal layers differ."""
+    blocks: frozenset[int] = frozenset()
+    """The ids of the modules that are to be compiled by themselves."""
     generators: list[Recipe] = field(default_factory=list)
     """The program's own random generators that hoisted code draws from."""
     drawn: list[Change] = field(default_factory=list)

@@ -15,6 +15,10 @@ class Communication(Declined):
     """A trial must never communicate, so every rank makes its collectives in Python, in eager's order."""
 
 
+class Block(Declined):
+    """A repeated block is called."""
+
+
 class Address(Declined):
     """Native code that runs after a region may be handed this address."""
 
@@ -25,6 +29,8 @@ class Fence(Repair):
     def call(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
         if "torch.distributed" in sys.modules and _communicates(function := cursor.peek(callee)):
             raise Communication(f"{function.__name__} communicates with other ranks")
+        if self.attempt.blocks and id(cursor.peek(callee)) in self.attempt.blocks and cursor.frames(False):
+            raise Block(f"{type(cursor.peek(callee)).__name__} is compiled once for all its copies")
         if args and cursor.peek(callee) is next and cursor.is_outside_iterator(args[0]):
             raise Declined("an iterator from outside the call advances, which no trial could take back")
         if not self.attempt.is_whole_program and cursor.name_of(callee) == "data_ptr" and cursor.is_method(callee):

@@ -19,7 +19,8 @@ class Generalize(Repair):
 
     def integer(self, cursor: Cursor, name: str, value: int) -> bool | None:
         seen = self.attempt.memory.integers
-        if seen.setdefault(name, value) == value:
+        is_a_layers_number = not self.attempt.is_whole_program and name.rpartition(".")[2] in self.attempt.layer_numbers
+        if seen.setdefault(name, value) == value and not is_a_layers_number:
             return None
         seen[name] = None
         if not self.attempt.may(self.name) or self.attempt.settings.get("automatic_dynamic_shapes") is False:
@@ -41,7 +42,11 @@ class Generalize(Repair):
             item = items[position(cursor.scope)]
         except (Declined, IndexError):
             return None
-        if type(item) not in (int, float) and not isinstance(item, torch.Tensor):
+        # An object may also be reached another way, for some indices. Only layers are checked one by one.
+        is_a_layers_own = not self.attempt.is_whole_program and hasattr(item, "__dict__") and not callable(item)
+        if type(item) not in (int, float) and not isinstance(item, torch.Tensor) and not is_a_layers_own:
+            return None
+        if is_a_layers_own and not any(name in cursor.sources_of(index) for name in self.attempt.layer_numbers):
             return None
         self.attempt.hoisted.append(lambda scope: table(scope)[position(scope)])
         frame, site = where(cursor)

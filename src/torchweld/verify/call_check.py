@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.fx import GraphModule
 
 from torchweld.host.modes import modes_kept, unobserved
 from torchweld.host.tensors import flatten, plain_tensors, storage_key
@@ -18,6 +19,7 @@ from torchweld.observe.snapshot import Change, Snapshot, undo
 from torchweld.observe.streams import RandomState
 from torchweld.verify.graph_run import stand_ins
 from torchweld.verify.structure import Comparison
+from torchweld.verify.uninitialized import MarkingRun
 
 CHECKED = (
     "results, their types and aliasing, changed arguments, buffers, Python state and random streams, against eager"
@@ -45,6 +47,7 @@ class CallCheck:
         self._targets: list[Any] = []
         self._made: dict[int, Any] = {}
         self._result: Any = None
+        self._marks: MarkingRun | None = None
         self.inputs: Sequence[Any] = ()
         """The graph's inputs in the trial."""
 
@@ -59,14 +62,17 @@ class CallCheck:
         self._made = {id(leaf): leaf for leaf in flatten(list(values))[0]}
 
     def run_graph(
-        self, graph: Callable[..., Any], inputs: Sequence[Any], written: Iterable[int], repointed: Iterable[int]
+        self, graph: GraphModule, inputs: Sequence[Any], written: Iterable[int], repointed: Iterable[int]
     ) -> Any:
         self.inputs = inputs
         self._before.add(value for value in inputs if id(value) not in self._made)
         self._saved = [SavedTensor(inputs[position]) for position in written]
         given = stand_ins(inputs)[0]
         self._written = [(inputs[position], given[position]) for position in repointed]
-        return graph(*given)
+        if not MarkingRun.is_needed(graph):
+            return graph(*given)
+        self._marks = MarkingRun(graph)
+        return self._marks.run(*given)
 
     def trial(self, run: Callable[[], Any]) -> Any:
         """Run, remember all that happened, and take it back."""
@@ -94,7 +100,7 @@ class CallCheck:
     def compare(self, answer: Any, emitted_to: Iterable[Any] = ()) -> Mismatch | None:
         """Call this straight after eager. ``emitted_to``: the streams and bars that only eager has written to."""
         eagers = {change.key: change for change in self._before.changes()}
-        comparison = Comparison(self._before)
+        comparison = Comparison(self._before, self._marks)
         with torch.no_grad():
             found = comparison.difference(self._result, answer, "the result")
             for tensor, values in self._written:

@@ -12,13 +12,14 @@ import torch
 from torchweld.host.tensors import storage_key
 from torchweld.observe.snapshot import SLOTS, Snapshot
 from torchweld.verify.numerics import tensor_difference
+from torchweld.verify.uninitialized import MarkingRun
 
 
 class Comparison:
     """``before`` holds what existed before the call: such an object must be the very same on both sides."""
 
-    def __init__(self, before: Snapshot, values: bool = True) -> None:
-        self._before, self._values = before, values
+    def __init__(self, before: Snapshot, marks: MarkingRun | None = None) -> None:
+        self._before, self._marks = before, marks
         self._old_memory = {storage_key(tensor) for tensor, _ in before.tensors}
         self._memory: dict[tuple[bool, int], int] = {}
         self._visited: dict[tuple[int, int], Any] = {}
@@ -42,7 +43,7 @@ class Comparison:
             return self._first((a, b, f"{path}[{i}]") for i, (a, b) in enumerate(zip(got, want, strict=True)))
         if isinstance(got, float):
             close = math.isclose(got, want, rel_tol=1e-5, abs_tol=1e-9) or (math.isnan(got) and math.isnan(want))
-            return None if close or not self._values else f"{path} is {got}, and in eager {want}"
+            return None if close else f"{path} is {got}, and in eager {want}"
         if isinstance(got, (bool, int, str, bytes, complex, set, frozenset, range, slice, torch.dtype, torch.device)):
             return None if got == want else f"{path} is {got!r:.60}, and in eager {want!r:.60}"
         if isinstance(got, (FunctionType, MethodType, CellType, partial)):
@@ -77,7 +78,7 @@ class Comparison:
         return self.values(got, want, path)
 
     def values(self, got: torch.Tensor, want: torch.Tensor, path: str) -> str | None:
-        found = tensor_difference(got, want) if self._values or got.shape != want.shape else None
+        found = tensor_difference(self._marks.written_part(got, want) if self._marks else got, want)
         return found and f"{path}: {found}"
 
     def _arrays(self, got: Any, want: Any, path: str) -> str | None:

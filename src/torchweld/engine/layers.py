@@ -1,0 +1,67 @@
+"""The modules that a model repeats."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+_FEWEST_COPIES = 2
+
+
+def structure_of(module: torch.nn.Module) -> int:
+    """Equal for layers that can share their compiled code."""
+    parts = [(name, type(child).__qualname__) for name, child in module.named_modules()]
+    sizes = (parameter.shape for parameter in module.parameters() if not torch.nn.parameter.is_lazy(parameter))
+    return hash((*parts, *sizes))
+
+
+@dataclass(frozen=True)
+class Layers:
+    numbers: frozenset[str] = frozenset()
+    """The names of the integer attributes in which otherwise equal layers differ."""
+    blocks: frozenset[int] = frozenset()
+    """The ids of the modules that are to be compiled by themselves."""
+
+    @classmethod
+    def of(cls, call: tuple[Any, Any, Any], regional: bool | tuple[type, ...]) -> "Layers":
+        fn, args, kwargs = call
+        cells = [cell for cell in getattr(fn, "__closure__", None) or () if _is_filled(cell)]
+        near = [fn, getattr(fn, "__self__", None), *args, *kwargs.values(), *(cell.cell_contents for cell in cells)]
+        models = [value for value in near if isinstance(value, torch.nn.Module)]
+        groups = [group for model in models for group in _repeats_in(model)]
+        if isinstance(regional, tuple):
+            blocks = [module for model in models for module in model.modules() if isinstance(module, regional)]
+        else:
+            blocks = [module for group in groups for module in group] if regional else []
+        return cls(frozenset(name for group in groups for name in _numbers_of(group)), frozenset(map(id, blocks)))
+
+
+def _repeats_in(module: torch.nn.Module) -> Iterator[list[torch.nn.Module]]:
+    """The outermost groups of equal modules that stand in one list and have layers of their own."""
+    groups = defaultdict(list)
+    for child in module.children():
+        is_listed = isinstance(module, (torch.nn.ModuleList, torch.nn.Sequential, torch.nn.ModuleDict))
+        is_block = is_listed and not isinstance(child, torch.nn.ModuleList) and any(True for _ in child.children())
+        groups[structure_of(child) if is_block else id(child)].append(child)
+    for group in groups.values():
+        if len(group) >= _FEWEST_COPIES:
+            yield group
+        else:
+            yield from _repeats_in(group[0])
+
+
+def _numbers_of(group: list[torch.nn.Module]) -> Iterator[str]:
+    for one, other in zip(group[0].modules(), group[1].modules(), strict=False):
+        theirs = vars(other)
+        numbers = {name: value for name, value in vars(one).items() if type(value) is int}
+        # A window or a stride that differs changes the computation, and gains nothing from being a symbol.
+        yield from (name for name, value in numbers.items() if theirs.get(name) == value + 1)
+
+
+def _is_filled(cell: Any) -> bool:
+    try:
+        return cell.cell_contents is not None
+    except ValueError:
+        return False
