@@ -6,9 +6,10 @@ import warnings
 import torch
 
 EAGER, STOCK, FLAGS, WELDED = "eager", "torch.compile", "best flags", "torchweld"
+REGIONAL, BY_HAND = "regional", "by hand"
 
 
-def best_flags() -> dict[str, object]:
+def use_best_flags(**more: object) -> None:
     """Dynamo's settings that remove the most graph breaks, as far as this release has them."""
     silenced = ("debug", "info", "warning", "error", "warning_once", "info_once")
     flags = {
@@ -19,9 +20,6 @@ def best_flags() -> dict[str, object]:
         "reorderable_logging_functions": {print, warnings.warn},
         "ignore_logging_functions": {getattr(logging.Logger, name, logging.Logger.debug) for name in silenced},
     }
-    return {name: value for name, value in flags.items() if hasattr(torch._dynamo.config, name)}
-
-
-def use_best_flags() -> None:
-    for name, value in best_flags().items():
-        setattr(torch._dynamo.config, name, value)
+    for name, value in (flags | more).items():
+        if hasattr(torch._dynamo.config, name):
+            setattr(torch._dynamo.config, name, value)

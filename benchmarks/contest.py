@@ -1,108 +1,149 @@
-"""Eager, torch.compile and torchweld on one workload, measured from the outside."""
+"""Several contenders on one workload, each in a process of its own, timed in turns."""
 
 import logging
+import multiprocessing
 import os
 import random
+import resource
 import statistics
+import tempfile
 import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import cache
+from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch._inductor.utils import fresh_cache
 from torch.profiler import ProfilerActivity, profile
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torchweld
+from benchmarks.contenders import BY_HAND, EAGER, FLAGS, REGIONAL, STOCK, WELDED, use_best_flags
 from benchmarks.workloads import Workload
-from torchweld.engine.progress import progress
 
-EAGER, STOCK, WELDED = "eager", "torch.compile", "torchweld"
-WARM_UP_CALLS = 8
+# Enough to include torchweld's race against eager, which starts after 64 steady calls.
+WARM_UP_CALLS = 90
 ROUND_SECONDS = 0.01
 
 
 @dataclass
 class Result:
-    model: Callable[..., Any]
     error: str | None = None
     cold_seconds: float = 0.0
+    warm_seconds: float | None = None
+    peak_megabytes: float = 0.0
     graphs: int = 0
-    difference: float = 0.0
+    outputs: list[Any] = field(default_factory=list)
+    report: str = ""
     samples: list[float] = field(default_factory=list)
     """Seconds a call, one for each round."""
 
 
-def contest(workload: Workload, rounds: int, order: random.Random) -> dict[str, Result]:
+def contest(workload: Workload, scale: int, names: Iterable[str], rounds: int, warm: bool) -> dict[str, Result]:
     """Each round times every contender briefly, in a new order, so that a busy machine slows them alike."""
-    # torch.compile logs a page for some breaks, and the table has their number.
-    torch._logging.set_logs(dynamo=logging.ERROR)
-    compilers: dict[str, Callable[..., Any]] = {EAGER: lambda f: f, STOCK: torch.compile, WELDED: torchweld.compile}
-    results = {}
-    for name, compiler in compilers.items():
-        torch.manual_seed(0)
-        results[name] = Result(compiler(workload.build()))
+    order, results, running = random.Random(0), dict[str, Result](), dict[str, Connection]()
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
 
-    def call(name: str) -> Any:
-        return results[name].model(*workload.args, **workload.kwargs)
+        def start(name: str) -> tuple[Connection, Result]:
+            ours, theirs = multiprocessing.Pipe()
+            process = multiprocessing.get_context("fork").Process(
+                target=_serve, args=(theirs, workload, scale, name, folder / name)
+            )
+            process.start()
+            theirs.close()
+            stack.callback(process.join)
+            stack.callback(process.kill)
+            return ours, ours.recv()
 
-    with torch.no_grad(), progress(workload.title) as say:
-        say("starting the compiler")
-        _start_compiler()
-        for name in order.sample(list(results), len(results)):
-            say(f"first calls of {name}")
-            try:
-                # Otherwise the second to compile would find the first one's kernels.
-                with fresh_cache():
-                    results[name].cold_seconds = _until_steady(lambda name=name: call(name))
-            except Exception as error:
-                if name != STOCK:
-                    raise
-                results[name].error = type(error).__name__
-        running = [name for name, result in results.items() if result.error is None]
-        for name in running:
-            results[name].graphs = _graphs_run(lambda name=name: call(name))
-            results[name].difference = _largest_difference(call(name), call(EAGER))
-
-    with torch.no_grad():
-        repeats = max(3, round(ROUND_SECONDS / _seconds(lambda: call(EAGER), 10)))
+        for name in names:
+            pipe, results[name] = start(name)
+            if results[name].error is None:
+                running[name] = pipe
+            if warm and name in (STOCK, WELDED) and name in running:
+                results[name].warm_seconds = start(name)[1].cold_seconds
+        repeats = max(1, round(ROUND_SECONDS / _ask(running[EAGER], 5)))
         for _ in range(rounds):
-            for name in order.sample(running, len(running)):
-                results[name].samples.append(_seconds(lambda name=name: call(name), repeats))
+            for name in order.sample(list(running), len(running)):
+                results[name].samples.append(_ask(running[name], repeats))
     return results
 
 
-@cache
-def _start_compiler() -> None:
-    """Imports and the probe of the C++ compiler happen once a process, and belong to neither contender."""
-    with fresh_cache():
-        torch.compile(lambda x: x.sin() * 2)(torch.ones(64))
+def start_compiler() -> None:
+    """Imports and the probe of the C++ compiler happen once, before any fork, and belong to no contender."""
+    torch._inductor.config.compile_threads = 1
+    torchweld.compile(lambda x: x.sin() * 2)(torch.ones(64))
+    torch._dynamo.reset()
+
+
+def _ask(pipe: Connection, repeats: int) -> float:
+    pipe.send(repeats)
+    return pipe.recv()
+
+
+def _serve(pipe: Connection, workload: Workload, scale: int, name: str, cache: Path) -> None:
+    os.environ |= {"TORCHINDUCTOR_CACHE_DIR": str(cache), "KINETO_LOG_LEVEL": "6"}
+    warnings.simplefilter("ignore")
+    torch._logging.set_logs(dynamo=logging.ERROR)
+    torch.manual_seed(0)
+    model, inputs = (workload.by_hand if name == BY_HAND and workload.by_hand else workload.build)(scale)
+    # The first CUDA call of a forked process must be its own.
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model, inputs = model.to(device), tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), inputs)
+    compiled = _compiled(name, model, cache / "plan.toml")
+
+    def call() -> Any:
+        with torch.set_grad_enabled(model.training):
+            result = compiled(**inputs)
+        if model.training:
+            model.zero_grad()
+            result.loss.backward()
+        return result
+
+    try:
+        result = Result(cold_seconds=_until_steady(call), graphs=_graphs_run(call))
+    except Exception as error:
+        return pipe.send(Result(error=type(error).__name__))
+    result.outputs = [leaf.detach().cpu().numpy() for leaf in tree_leaves(call()) if isinstance(leaf, torch.Tensor)]
+    result.peak_megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    result.report = str(torchweld.report(compiled)) if name == WELDED else ""
+    pipe.send(result)
+    while True:
+        repeats = pipe.recv()
+        # The first call after another process's turn finds the processor's caches cold.
+        call()
+        pipe.send(_seconds(call, repeats))
+
+
+def _compiled(name: str, model: torch.nn.Module, plan: Path) -> Callable[..., Any]:
+    plan.parent.mkdir(exist_ok=True)
+    if name in (WELDED, REGIONAL):
+        return torchweld.compile(model, plan=plan, regional=name == REGIONAL)
+    if name == FLAGS:
+        use_best_flags(nested_graph_breaks=True)
+    return model if name == EAGER else torch.compile(model)
 
 
 def _seconds(call: Callable[[], Any], repeats: int) -> float:
     start = time.perf_counter()
     for _ in range(repeats):
         call()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
     return (time.perf_counter() - start) / repeats
 
 
 def _until_steady(call: Callable[[], Any]) -> float:
-    """The time of all calls up to the last one that took over three times as long as the final ones."""
+    """The time of those calls that took over five times as long as the final ones."""
     durations = [_seconds(call, 1) for _ in range(WARM_UP_CALLS)]
-    steady = statistics.median(durations[-3:])
-    slow = [index for index, duration in enumerate(durations) if duration > 3 * steady]
-    return sum(durations[: max(slow, default=0) + 1])
+    steady = statistics.median(durations[-9:])
+    return sum(duration for duration in durations if duration > 5 * steady)
 
 
 def _graphs_run(call: Callable[[], Any]) -> int:
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler announces each start and stop.
     with profile(activities=[ProfilerActivity.CPU]) as recording:
         call()
     return sum(event.name.startswith("## Call CompiledFxGraph") for event in recording.events())
-
-
-def _largest_difference(output: Any, expected: Any) -> float:
-    pairs = zip(tree_leaves(output), tree_leaves(expected), strict=True)
-    return torch.stack([(a - b).abs().max() for a, b in pairs if isinstance(b, torch.Tensor)]).max().item()

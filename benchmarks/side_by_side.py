@@ -1,58 +1,67 @@
 """Time eager, torch.compile and torchweld in one run: python -m benchmarks.side_by_side [WORKLOAD]..."""
 
 import argparse
-import multiprocessing
-import random
 import statistics
 import sys
-from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import torch
 from rich.console import Console
 
-from benchmarks.contest import STOCK, WELDED, contest
-from benchmarks.table import machine, speedups, table
-from benchmarks.workloads import WORKLOADS
+from benchmarks.chart import chart
+from benchmarks.contenders import BY_HAND, EAGER, FLAGS, REGIONAL, STOCK, WELDED
+from benchmarks.contest import contest, start_compiler
+from benchmarks.table import machine, over_the_better, speed, table
+from benchmarks.workloads import LARGE, WORKLOADS
 
-TARGETS = {"foreign": 1.8}
-"""The least speed over torch.compile."""
+SIZES = {"latency": 1, "arithmetic": LARGE}
+FOREIGN_TARGET = 1.8
+"""The least speed over torch.compile of the workload "foreign", where latency rules."""
 
 
-def main() -> int:
+def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(WORKLOADS)}; default all")
-    parser.add_argument("--rounds", type=int, default=200)
+    parser.add_argument("--size", action="append", choices=SIZES, help="default both")
+    parser.add_argument("--rounds", type=int, default=100)
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--seed", type=int, default=0, help="of the inputs and of the order")
+    parser.add_argument("--quick", action="store_true", help="leave out the best flags and the warm starts")
+    parser.add_argument("--regional", action="store_true", help="add torchweld with regional=True")
+    parser.add_argument("--chart", type=Path, help="draw the first size's results into this SVG file")
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"no workload named {', '.join(sorted(unknown))}; choose from {', '.join(WORKLOADS)}")
     if options.rounds < 2 or options.threads < 1:
         parser.error("it takes at least 2 rounds and 1 thread")
+    return options
 
+
+def main() -> int:
+    options, console, missed = _options(), Console(highlight=False, markup=False, width=140), False
     torch.set_num_threads(options.threads)
-    print(f"{machine()}\nMedians of {options.rounds} rounds, with quartiles in brackets.\n", flush=True)
-    met = []
-    for name in options.workloads or WORKLOADS:
-        # Once torch.compile has given up on a function, it skips it in every later model of that process.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-            met.append(fresh.submit(_measure, name, options).result())
-    return 0 if all(met) else 1
-
-
-def _measure(name: str, options: argparse.Namespace) -> bool:
-    """Print one workload's table, and say whether it met its target."""
-    torch.set_num_threads(options.threads)
-    torch.manual_seed(options.seed)
-    console, workload = Console(highlight=False, markup=False), WORKLOADS[name]()
-    results = contest(workload, options.rounds, random.Random(options.seed))
-    console.print(f"{name}: {workload.title}", style="bold")
-    console.print(table(results), "")
-    if name not in TARGETS or results[STOCK].error:
-        return True
-    met = statistics.median(speedups(results[WELDED], results[STOCK])) >= TARGETS[name]
-    console.print(f"Target of {TARGETS[name]} times torch.compile: {'met' if met else 'MISSED'}\n")
-    return met
+    console.print(f"{machine()}\nMedians of {options.rounds} rounds, with quartiles in brackets.\n")
+    start_compiler()
+    for size in options.size or SIZES:
+        measured = {}
+        for name in options.workloads or WORKLOADS:
+            workload = WORKLOADS[name]
+            names = [EAGER, STOCK, *[FLAGS] * (workload.is_broken and not options.quick), WELDED]
+            names += [REGIONAL] * options.regional + [BY_HAND] * bool(workload.by_hand)
+            results = measured[name] = contest(workload, SIZES[size], names, options.rounds, warm=not options.quick)
+            console.print(f"{name}, where {size} rules: {workload.title}", table(results), "", sep="\n")
+            missed |= results[WELDED].error is not None
+            if (name, size) == ("foreign", "latency") and speed(results[WELDED], results[STOCK]) < FOREIGN_TARGET:
+                console.print(f"MISSED the target of {FOREIGN_TARGET} times torch.compile\n")
+                missed = True
+        for kind, is_broken in (("broken", True), ("clean", False)):
+            if speeds := [over_the_better(r) for name, r in measured.items() if WORKLOADS[name].is_broken == is_broken]:
+                mean = statistics.geometric_mean(speeds)
+                summary = f"geometric mean {mean:.2f}, least {min(speeds):.2f}"
+                console.print(f"{size}, {len(speeds)} {kind}, over the better of eager and torch.compile: {summary}")
+        if options.chart:
+            options.chart.write_text(chart(measured))
+            options.chart = None
+    return int(missed)
 
 
 if __name__ == "__main__":

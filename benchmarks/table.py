@@ -10,7 +10,8 @@ import torch
 from rich import box
 from rich.table import Table
 
-from benchmarks.contest import EAGER, STOCK, Result
+from benchmarks.contenders import EAGER, STOCK, WELDED
+from benchmarks.contest import Result
 
 
 def machine() -> str:
@@ -31,13 +32,23 @@ def speedups(result: Result, reference: Result) -> list[float]:
     return [theirs / ours for ours, theirs in zip(result.samples, reference.samples, strict=True)]
 
 
+def speed(result: Result, reference: Result) -> float:
+    return statistics.median(speedups(result, reference))
+
+
+def over_the_better(results: dict[str, Result]) -> float:
+    """torchweld's speed over the faster of eager and torch.compile."""
+    return min(speed(results[WELDED], results[other]) for other in (EAGER, STOCK) if not results[other].error)
+
+
 def table(results: dict[str, Result]) -> Table:
     columns = {name: _column(name, results) for name in results}
     drawn = Table("", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     for name in columns:
         drawn.add_column(name, justify="right")
     for label in columns[EAGER]:
-        drawn.add_row(label, *(column.get(label, "") for column in columns.values()))
+        if any(cells := [column.get(label, "") for column in columns.values()]):
+            drawn.add_row(label, *cells)
     return drawn
 
 
@@ -48,14 +59,21 @@ def _column(name: str, results: dict[str, Result]) -> dict[str, str]:
     scale, unit = (1e3, "ms") if statistics.median(results[EAGER].samples) > 1e-4 else (1e6, "us")
     column = {
         "graphs a call": "" if name == EAGER else str(result.graphs),
-        "max difference": "" if name == EAGER else f"{result.difference:.1e}",
+        "max difference": "" if name == EAGER else f"{_difference(result, results[EAGER]):.1e}",
         "s until steady": "" if name == EAGER else f"{result.cold_seconds:.1f}",
+        "s from warm caches": "" if result.warm_seconds is None else f"{result.warm_seconds:.1f}",
+        "peak MB": f"{result.peak_megabytes:.0f}",
         f"{unit} a call": _spread([sample * scale for sample in result.samples]),
     }
     for other in (EAGER, STOCK):
         if not results[other].error:
             column[f"speed / {other}"] = "" if other == name else _spread(speedups(result, results[other]))
     return column
+
+
+def _difference(result: Result, reference: Result) -> float:
+    pairs = zip(result.outputs, reference.outputs, strict=True)
+    return max(float(abs(ours.astype(float) - theirs).max()) for ours, theirs in pairs)
 
 
 def _spread(values: list[float]) -> str:

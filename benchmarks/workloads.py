@@ -1,124 +1,117 @@
-"""The programs that are measured. Weights are random, so nothing is downloaded."""
+"""The programs that are measured. Weights are random, so nothing is downloaded.
 
-import ctypes
-import os
-import subprocess
-import tempfile
+Each takes a scale: 1 is the size at which latency rules, and ``LARGE`` the one at which arithmetic does.
+"""
+
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import cache
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
+from benchmarks import layers
+from benchmarks.coverage.cases import WORDS, Calling, padded_text, transformer
 
-@dataclass
+LARGE = 8
+Program = tuple[nn.Module, dict[str, Any]]
+
+
+@dataclass(frozen=True)
 class Workload:
     title: str
-    build: Callable[[], Callable[..., Any]]
-    """Makes a model for one contender."""
-    args: tuple[Any, ...] = ()
-    kwargs: dict[str, Any] = field(default_factory=dict)
+    build: Callable[[int], Program]
+    is_broken: bool
+    by_hand: Callable[[int], Program] | None = None
+    """The same program with the cause removed."""
 
 
-@cache
-def _soft_cap_kernel() -> Any:
-    with tempfile.TemporaryDirectory() as folder:
-        source, library = Path(__file__).with_name("soft_cap.c"), Path(folder, "soft_cap.so")
-        subprocess.run([os.environ.get("CC", "cc"), "-O2", "-shared", "-fPIC", source, "-o", library], check=True)
-        kernel = ctypes.CDLL(str(library)).soft_cap
-    kernel.argtypes, kernel.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_long, ctypes.c_float], None
-    return kernel
-
-
-def _foreign_soft_cap() -> Callable[[torch.Tensor], torch.Tensor]:
-    kernel = _soft_cap_kernel()
-
-    def soft_cap(x: torch.Tensor) -> torch.Tensor:
-        x = x.contiguous()
-        output = torch.empty_like(x)
-        kernel(x.data_ptr(), output.data_ptr(), x.numel(), 4.0)
-        return output
-
-    return soft_cap
-
-
-def _torch_soft_cap(x: torch.Tensor) -> torch.Tensor:
-    return x / (1 + x.abs() / 4.0)
-
-
-def _rms_norm(x: torch.Tensor, gain: torch.Tensor) -> torch.Tensor:
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6) * gain
-
-
-class Layer(nn.Module):
-    """A decoder layer's shape, with ``mixer`` where attention would be."""
-
-    def __init__(self, width: int, mixer: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        super().__init__()
-        self.mixer = mixer
-        self.mixer_gain, self.mlp_gain = nn.Parameter(torch.ones(width)), nn.Parameter(torch.ones(width))
-        self.into, self.out_of = nn.Linear(width, width, bias=False), nn.Linear(width, width, bias=False)
-        self.up, self.down = nn.Linear(width, 4 * width, bias=False), nn.Linear(2 * width, width, bias=False)
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        x = x + self.out_of(self.mixer(self.into(_rms_norm(x, self.mixer_gain))))
-        gate, value = self.up(_rms_norm(x, self.mlp_gain)).chunk(2, dim=-1)
-        return x + self.down(nn.functional.silu(gate) * value)
-
-
-class Decoder(nn.Module):
-    def __init__(self, width: int, mixer: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        super().__init__()
-        self.layers = nn.ModuleList(Layer(width, mixer) for _ in range(12))
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        for layer in self.layers:
-            x = layer(x)
-        return x
-
-
-def foreign() -> Workload:
-    title = "12 layers of width 64 with one ctypes call each, 1 token"
-    return Workload(title, lambda: Decoder(64, _foreign_soft_cap()).eval(), (torch.randn(1, 1, 64),))
-
-
-def clean() -> Workload:
-    title = "The same 12 layers in plain torch, 1 token"
-    return Workload(title, lambda: Decoder(64, _torch_soft_cap).eval(), (torch.randn(1, 1, 64),))
-
-
-def longformer() -> Workload:
-    from transformers import LongformerConfig, LongformerModel
-
-    config = LongformerConfig(
-        vocab_size=1000,
-        hidden_size=64,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        intermediate_size=128,
-        attention_window=16,
+def _decoder(mixer: Callable[[], Any], depth: int = 12) -> Callable[[int], Program]:
+    return lambda scale: (
+        layers.Decoder(64 * scale, mixer(), depth).eval(),
+        {"x": torch.randn(1, scale**2, 64 * scale)},
     )
-    inputs = {"input_ids": torch.randint(3, 1000, (1, 64))}
-    title = "transformers' Longformer, 2 layers of width 64, 64 tokens"
-    return Workload(title, lambda: LongformerModel(config).eval(), kwargs=inputs)
 
 
-def longformer_global() -> Workload:
-    """The number of global tokens is read from a tensor, so sizes throughout the model depend on data."""
-    workload = longformer()
-    workload.title += ", one of them global"
-    workload.kwargs["global_attention_mask"] = (torch.arange(64) == 0).long()[None]
-    return workload
+def _language_model(name: str, head: str = "Model", train: bool = False, **options: Any) -> Callable[[int], Program]:
+    def build(scale: int) -> Program:
+        sizes = {"hidden_size": 64 * scale, "intermediate_size": 128 * scale, "num_attention_heads": 4}
+        model = transformer(name + head, name, vocab_size=WORDS, num_hidden_layers=2, **sizes, **options)
+        inputs = padded_text(1, 16 * scale, 3)
+        return model.train(train), inputs | ({"labels": inputs["input_ids"]} if train else {})
+
+    return build
 
 
-def trivial() -> Workload:
-    def increment(x: torch.Tensor) -> torch.Tensor:
-        return x + 1
+def _denoising(scale: int) -> Program:
+    from diffusers import DDIMScheduler
 
-    return Workload("x + 1 on 4 numbers: the cost of the wrapper itself", lambda: increment, (torch.randn(4),))
+    def step(owner: Any, sample: torch.Tensor, timestep: torch.Tensor) -> torch.Tensor:
+        return owner.scheduler.step(owner.network(sample), timestep, sample).prev_sample
+
+    scheduler, width = DDIMScheduler(), 16 * scale
+    scheduler.set_timesteps(20)
+    network = nn.Sequential(nn.Conv2d(4, width, 3, padding=1), nn.SiLU(), nn.Conv2d(width, 4, 3, padding=1))
+    inputs = {"sample": torch.randn(1, 4, 16 * scale, 16 * scale), "timestep": scheduler.timesteps[3]}
+    return Calling(step, scheduler=scheduler, network=network).eval(), inputs
 
 
-WORKLOADS = {workload.__name__: workload for workload in (foreign, clean, longformer, longformer_global, trivial)}
+def _graph_network(scale: int) -> Program:
+    from torch_geometric.nn import GCN
+
+    nodes = 32 * scale**2
+    inputs = {"x": torch.randn(nodes, 16 * scale), "edge_index": torch.randint(nodes, (2, 4 * nodes))}
+    return GCN(16 * scale, 16 * scale, 3).eval(), inputs
+
+
+def _edges(scale: int) -> Program:
+    from kornia.filters import Canny
+
+    return Canny().eval(), {"input": torch.rand(1, 1, 32 * scale, 32 * scale)}
+
+
+def _vision(scale: int) -> Program:
+    sizes = {"hidden_size": 64 * scale, "intermediate_size": 128 * scale, "num_attention_heads": 4}
+    model = transformer("ViTModel", "ViT", image_size=16 * scale, patch_size=8, num_hidden_layers=2, **sizes)
+    return model, {"pixel_values": torch.randn(1, 3, 16 * scale, 16 * scale)}
+
+
+_CLEAN = _decoder(lambda: layers.torch_soft_cap)
+_EXPERTS = {"num_key_value_heads": 2, "num_local_experts": 4, "experts_implementation": "eager"}
+_ROPE = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}
+
+WORKLOADS = {
+    "foreign": Workload(
+        "12 layers, a ctypes call in each",
+        _decoder(layers.foreign_soft_cap),
+        True,
+        _decoder(layers.registered_soft_cap),
+    ),
+    "validation": Workload(
+        "12 layers, an if-raise in each",
+        _decoder(lambda: layers.validating_soft_cap),
+        True,
+        _decoder(lambda: layers.asserting_soft_cap),
+    ),
+    "logging": Workload("12 layers, a log call in each", _decoder(lambda: layers.logging_soft_cap), True, _CLEAN),
+    "lock": Workload("12 layers, a lock in each", _decoder(lambda: layers.locking_soft_cap), True, _CLEAN),
+    "longformer": Workload("transformers' Longformer", _language_model("Longformer", attention_window=8), True),
+    "mixtral": Workload("transformers' Mixtral, looping over experts", _language_model("Mixtral", **_EXPERTS), True),
+    "jetmoe": Workload(
+        "transformers' JetMoE",
+        _language_model("JetMoe", num_key_value_heads=2, kv_channels=16, num_local_experts=4),
+        True,
+    ),
+    "dynamic_rope": Workload("transformers' Llama with dynamic RoPE", _language_model("Llama", **_ROPE), True),
+    "mixtral_training": Workload(
+        "A training step of that Mixtral", _language_model("Mixtral", "ForCausalLM", True, **_EXPERTS), True
+    ),
+    "denoising": Workload("A small network and diffusers' DDIM step", _denoising, True),
+    "graph_network": Workload("PyG's GCN", _graph_network, True),
+    "edges": Workload("kornia's Canny, which loops until it converges", _edges, True),
+    "clean": Workload("12 layers in plain torch", _CLEAN, False),
+    "llama": Workload("transformers' Llama", _language_model("Llama"), False),
+    "bert": Workload("transformers' BERT", _language_model("Bert"), False),
+    "vit": Workload("transformers' ViT", _vision, False),
+    "llama_training": Workload("A training step of that Llama", _language_model("Llama", "ForCausalLM", True), False),
+}

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 import torchweld
 from torchweld.engine.api import summarize, weld
-from torchweld.engine.program import Settings
+from torchweld.engine.settings import Settings
 from torchweld.host.backends import Backend
 
 LIBC = ctypes.CDLL(None)

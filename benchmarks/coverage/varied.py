@@ -30,6 +30,7 @@ MODELS: dict[str, Callable[[], torch.nn.Module]] = {
         "GraniteMoeModel", "GraniteMoe", **DECODER, **EAGER_EXPERTS, num_local_experts=4
     ),
     "jetmoe": lambda: transformer("JetMoeModel", "JetMoe", **DECODER, kv_channels=8, num_local_experts=4),
+    "mixtral": lambda: transformer("MixtralModel", "Mixtral", **DECODER, **EAGER_EXPERTS, num_local_experts=4),
     "gpt2_classifier": lambda: transformer(
         "GPT2ForSequenceClassification", "GPT2", vocab_size=WORDS, n_embd=32, n_layer=2, n_head=2, pad_token_id=0
     ),

@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
-COMMANDS = ("run", "check", "explain", "doctor", "patch", "reduce")
+COMMANDS = ("run", "check", "explain", "doctor", "tune", "patch", "reduce")
 
 # Whatever follows the script or module belongs to it, even where it looks like one of our options.
-_LAUNCHERS = ("run", "check", "patch", "reduce")
+_LAUNCHERS = ("run", "check", "tune", "patch", "reduce")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

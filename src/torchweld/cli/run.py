@@ -3,11 +3,12 @@
 import atexit
 import os
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from torchweld.cli import options
+from torchweld.cli import artifacts, options
 from torchweld.cli.adoption import Adoption
 from torchweld.engine.rank import rank
 from torchweld.report.document import Report
@@ -18,6 +19,13 @@ def command(
     as_module: options.AsModule = False,
     plan: options.PlanOption = None,
     report: options.ReportOption = None,
+    load_artifacts: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Fill torch's caches from this file. It holds code, so you must trust it."),
+    ] = None,
+    save_artifacts: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write what was compiled, for another machine.")
+    ] = None,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Do not print the report.")] = False,
 ) -> None:
     """Run an unchanged program with torchweld in place of torch.compile.
@@ -30,8 +38,9 @@ def command(
       torchrun --nproc-per-node 2 -m torchweld run -m package.train
     """
     paths = options.checked_reports(report)
-    adoption = Adoption(options.checked_plan(plan))
-    process = os.getpid()
+    adoption = Adoption(options.checked_plan(plan), artifacts.loader(load_artifacts))
+    save_artifacts = save_artifacts and save_artifacts.absolute()
+    process, exit_code = os.getpid(), 1
 
     # At exit, because the program's threads and its own exit handlers may still make calls.
     @atexit.register
@@ -39,10 +48,11 @@ def command(
         if os.getpid() == process:
             outcome = Report(adoption.summaries())
             options.write_reports(outcome, paths)
+            if save_artifacts is not None and rank() == 0:
+                artifacts.save(save_artifacts)
             if not quiet and rank() == 0 and (outcome.summaries or exit_code == 0):
                 _show(outcome)
 
-    exit_code = 1
     exit_code = options.run_program(program, as_module)
     raise typer.Exit(exit_code)
 

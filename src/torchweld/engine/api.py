@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from torchweld.engine.program import Program, Settings
+from torchweld.engine.program import Program
+from torchweld.engine.settings import Settings
 from torchweld.engine.summary import Summary
 from torchweld.engine.wrappers import name_of, program_of, unwelded, weld_function, weld_module
 from torchweld.host.backends import Backend

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -26,16 +27,23 @@ class Layers:
 
     @classmethod
     def of(cls, call: tuple[Any, Any, Any], regional: bool | tuple[type, ...]) -> "Layers":
-        fn, args, kwargs = call
-        cells = [cell for cell in getattr(fn, "__closure__", None) or () if _is_filled(cell)]
-        near = [fn, getattr(fn, "__self__", None), *args, *kwargs.values(), *(cell.cell_contents for cell in cells)]
-        models = [value for value in near if isinstance(value, torch.nn.Module)]
+        models = models_near(call)
         groups = [group for model in models for group in _repeats_in(model)]
         if isinstance(regional, tuple):
             blocks = [module for model in models for module in model.modules() if isinstance(module, regional)]
         else:
             blocks = [module for group in groups for module in group] if regional else []
         return cls(frozenset(name for group in groups for name in _numbers_of(group)), frozenset(map(id, blocks)))
+
+
+def models_near(call: tuple[Any, Any, Any]) -> list[torch.nn.Module]:
+    """The module that is called, or those that a function is given or names."""
+    fn, args, kwargs = call
+    near = [fn, getattr(fn, "__self__", None), *args, *kwargs.values()]
+    if type(fn) is FunctionType:
+        near += [cell.cell_contents for cell in fn.__closure__ or () if _is_filled(cell)]
+        near += [fn.__globals__.get(name) for name in fn.__code__.co_names]
+    return [value for value in near if isinstance(value, torch.nn.Module)]
 
 
 def _repeats_in(module: torch.nn.Module) -> Iterator[list[torch.nn.Module]]:

@@ -76,9 +76,12 @@ class Ledger:
         known.count = max(known.count, finding.count)
         return known
 
+    def saved_entries(self) -> list[Entry]:
+        return [entry for entry, saved in self._entries.items() if saved]
+
     def commit(self) -> None:
         if self._plan is not None:
-            self._plan.save(self.name, [entry for entry, saved in self._entries.items() if saved])
+            self._plan.save(self.name, self.saved_entries())
         repaired = [finding for finding in self.findings.values() if finding.repair]
         if repaired and not self._announced:
             self._announced = True

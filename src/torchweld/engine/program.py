@@ -2,46 +2,48 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import torch
+
+from torchweld.engine import pace, tuning
 from torchweld.engine.context import Context
 from torchweld.engine.fences import Fences
 from torchweld.engine.graph_call import GraphCall
+from torchweld.engine.layers import models_near
 from torchweld.engine.ledger import Ledger
+from torchweld.engine.rank import is_distributed
 from torchweld.engine.region import Region
+from torchweld.engine.settings import Settings
 from torchweld.engine.summary import RegionSummary, Summary
 from torchweld.engine.variant import Variant
 from torchweld.host import profiling
-from torchweld.host.backends import Backend
 from torchweld.host.modes import set_frame_hook, wants_eager
+from torchweld.plan.choices import FREEZING
 from torchweld.plan.file import PlanFile
 
-
-@dataclass(frozen=True)
-class Settings:
-    """The arguments of ``torchweld.compile``."""
-
-    backend: Backend
-    fullgraph: bool = False
-    verify: bool | int = True
-    plan: str | None = None
-    most_variants: int = 8
-    disabled: bool = False
-    name: str | None = None
-    regional: bool | tuple[type, ...] = False
-    without: frozenset[str] = field(default=frozenset())
-    """Repairs that are not to be used."""
+_MAY_COST_TIME = {"assume", "contain", "fence", "hoist", "restructure", "seal"}
 
 
 class Program:
     def __init__(self, name: str, settings: Settings) -> None:
-        self.settings = settings
+        self.settings, self.name = settings, name
         self.disabled = settings.disabled or os.environ.get("TORCHWELD_DISABLE", "0") not in ("", "0")
         plan = PlanFile(settings.plan) if settings.plan is not None and not self.disabled else None
+        self._ledger = Ledger(settings.name or name, plan)
+        self._choices = tuning.chosen_in(self._ledger.entries_for(name))
+        self._eager_calls = 0
+        self.detour: Callable[[Callable[..., Any], Any, Any], Any] | None = None
+        """Takes the calls while something about them is being watched, and passes them on with ``direct``."""
+        self._start()
+
+    def _start(self) -> None:
+        settings = tuning.with_choices(self.settings, self._choices)
         self.context = Context(
             settings.backend,
-            Ledger(settings.name or name, plan),
+            self._ledger,
             verify=bool(settings.verify),
             spot_check_every=0 if isinstance(settings.verify, bool) else settings.verify,
             fullgraph=settings.fullgraph,
@@ -50,15 +52,19 @@ class Program:
             refused={(repair, None) for repair in settings.without},
         )
         self._fences = Fences(self.context)
-        self._root = self._fences.new_region(name, None, is_root=True)
-        self._eager_calls = 0
+        self._root = self._fences.new_region(self.name, None, is_root=True)
         self._graphs_per_call: int | None = None
         self._share: float | None = None
-        self._steady_at = self._measured_at = -1
+        self._steady_at = self._measured_at = self._race_at = -1
+        self._weights: tuning.FixedWeights | None = None
+        self._has_raced = False
+        self.detour = self._with_fixed_weights if FREEZING in self._choices else None
 
-    def __call__(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def __call__(self, fn: Callable[..., Any], args: Any, kwargs: Any, direct: bool = False) -> Any:
         if self.disabled or wants_eager():
             return fn(*args, **kwargs)
+        if self.detour is not None and not direct:
+            return self.detour(fn, args, kwargs)
         context = self.context
         tally, steps = context.tally, context.learning_steps
         context.calls += 1
@@ -74,9 +80,52 @@ class Program:
         if context.learning_steps == steps:
             self._steady_at = steps
             self._graphs_per_call = tally.graphs
+            if context.calls == self._race_at:
+                self._start_race(args, kwargs)
+        else:
+            self._race_at = context.calls + pace.STEADY_CALLS_FIRST
         if not tally.graphs:
             self._eager_calls += 1
         return result
+
+    def _with_fixed_weights(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self._weights = self._weights or tuning.FixedWeights(models_near((fn, args, kwargs)))
+        if self._weights.have_changed():
+            self._choices.remove(FREEZING)
+            self._ledger.notes["the weights have changed, so the plan's freezing is not used"] = None
+            calls, frozen = self.context.calls, self.context.frozen
+            self._start()
+            self.context.calls, self.context.frozen = calls, frozen
+        return self(fn, args, kwargs, direct=True)
+
+    def _start_race(self, args: Any, kwargs: Any) -> None:
+        context = self.context
+        is_repaired = any(finding.repair in _MAY_COST_TIME for finding in self._ledger.findings.values())
+        # A rank's time is mostly its wait for the others.
+        is_fair = context.backend.is_worth_timing and not is_distributed() and not context.eager_is_too_large
+        if is_repaired and is_fair and not (self._has_raced or self.detour or context.fullgraph or context.frozen):
+            self._has_raced, self.detour = True, partial(self._in_race, pace.Race(pace.sizes_of(args, kwargs)))
+
+    def _in_race(self, race: pace.Race, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        eager, compiled = partial(self._in_eager, fn, args, kwargs), partial(self, fn, args, kwargs, True)
+        result = race.run(pace.sizes_of(args, kwargs), eager, compiled)
+        if race.is_over:
+            self.detour = None
+            if slowdown := race.slowdown():
+                sizes = ", ".join(str(list(size)) for size in race.sizes)
+                note = f"repaired, calls with sizes {sizes} took {slowdown:.1f} times as long as eager; they run eager"
+                self._ledger.notes[note], self.detour = None, partial(self._unless_slower, race.sizes)
+        return result
+
+    def _unless_slower(self, sizes: tuple[Any, ...], fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if not torch.is_grad_enabled() and pace.sizes_of(args, kwargs) == sizes:
+            return self._in_eager(fn, args, kwargs)
+        return self(fn, args, kwargs, direct=True)
+
+    def _in_eager(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self.context.calls += 1
+        self._eager_calls += 1
+        return fn(*args, **kwargs)
 
     def _measure(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """A fenced program's share cannot be read from its graphs, so one steady call is counted."""
@@ -129,7 +178,11 @@ class Program:
             regions=regions,
             checked=list(ledger.checked),
             unchecked=unchecked,
-            notes=[*ledger.notes, *["compiling is switched off"] * self.disabled],
+            notes=[
+                *ledger.notes,
+                *[f"tuned: {', '.join(self._choices)}"] * bool(self._choices),
+                *["compiling is switched off"] * self.disabled,
+            ],
         )
 
     def _describe(self, region: Region) -> RegionSummary:

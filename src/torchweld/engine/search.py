@@ -189,7 +189,7 @@ class Search:
             return [Twins(attempt, repairs), *repairs, *filter(None, [survey])]
 
         try:
-            with random_streams_kept() as streams:
+            with random_streams_kept() as streams, context.backend.tracing():
                 captured = self._tracer.trace(scope, listeners, Oracle(writes_undone), compiler, attempt.settings)
         except TraceFailure as failure:
             obstacle = diagnose(failure.error, failure.frames, tuple(attempt.subclasses))

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -27,6 +27,8 @@ class Backend:
         self.target, self.mode, self.dynamic = backend, mode, dynamic
         self.options = {name: value for name, value in (options or {}).items() if name not in _NOT_FOR_BACKENDS}
         self.is_inductor = isinstance(backend, str) and backend == "inductor"
+        self.is_worth_timing = self.is_inductor
+        """The other built-in backends are for debugging."""
         self.eager_random = bool(self.options.get("fallback_random", self.options.get("fallback-random", True)))
         self._compiler: Any
         if self.is_inductor:
@@ -36,6 +38,20 @@ class Backend:
             if set(self.options) == {"fallback_random"} and not _takes_options(self._compiler.compiler_fn):
                 del self._compiler.kwargs["options"]
         self.name: str = self._compiler.compiler_name
+
+    def with_options(self, options: Mapping[str, Any]) -> "Backend":
+        """Inductor with further options. Another backend has no use for them."""
+        if not self.is_inductor:
+            return self
+        known = {name: value for name, value in options.items() if has_setting(f"inductor.{name}")}
+        return Backend(self.target, None, {**self._compiler.config, **known}, self.dynamic)
+
+    def with_static_sizes(self) -> "Backend":
+        return Backend(self.target, self.mode, self.options or None, bool(self.dynamic))
+
+    def tracing(self) -> AbstractContextManager[None]:
+        """Dynamo treats weights as constants only where it sees that they will be frozen."""
+        return configured({"inductor.freezing": True} if self.is_inductor and self.options.get("freezing") else {})
 
     def __call__(self, graph: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         return self.compile(graph, example_inputs, {})

@@ -21,7 +21,6 @@ Result = TypeVar("Result")
 _LONGEST_CHANCE = 64
 
 
-
 class Oracle:
     """``shield`` gives a journal to watch the inputs, and undoes on exit what the graph wrote and drew."""
 
