@@ -51,7 +51,7 @@ def contest(workload: Workload, scale: int, names: Iterable[str], rounds: int, w
         def start(name: str) -> tuple[Connection, Result]:
             ours, theirs = multiprocessing.Pipe()
             process = multiprocessing.get_context("fork").Process(
-                target=_serve, args=(theirs, workload, scale, name, folder / name)
+                target=_serve, args=(theirs, workload, scale, name, folder / name.replace(" ", "-"))
             )
             process.start()
             theirs.close()
