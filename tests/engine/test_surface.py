@@ -319,3 +319,17 @@ def test_memory_that_is_left_unwritten_is_not_compared():
         x = torch.randn(64)
         torch.testing.assert_close(compiled(x)[0], program(x)[0])
     assert not torchweld.report(compiled).to_dict()["findings"]
+
+
+def test_a_slow_symbolic_compile_is_put_off_until_many_sizes_have_come(monkeypatch):
+    monkeypatch.setattr("torchweld.engine.search.usual_seconds", lambda graph: -1.0)
+    compiled = torchweld.compile(lambda x: x.reshape(-1, 2).sin().sum(0), backend="aot_eager")
+
+    def variants_after(*sizes):
+        for size in sizes:
+            x = torch.randn(size)
+            torch.testing.assert_close(compiled(x), x.reshape(-1, 2).sin().sum(0))
+        return torchweld.report(compiled).to_dict()["variants"]
+
+    assert variants_after(4, 6, 8) == 3 and "several times as long" in str(torchweld.report(compiled))
+    assert variants_after(*range(10, 40, 2)) == 6

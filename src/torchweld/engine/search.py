@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +16,7 @@ from torchweld.engine.graph_call import GraphCall
 from torchweld.engine.progress import progress
 from torchweld.engine.variant import Variant
 from torchweld.host import graph_inputs
-from torchweld.host.compile_budget import symbolic_budget
+from torchweld.host.compile_budget import SymbolicBudget, usual_seconds
 from torchweld.host.cursor import Declined
 from torchweld.host.hooks import Listener
 from torchweld.host.modes import modes_kept, unobserved
@@ -28,13 +28,15 @@ from torchweld.observe.streams import random_streams_kept
 from torchweld.plan.entry import Entry
 from torchweld.repairs import REPAIRS
 from torchweld.repairs.base import Attempt, Memory, Obstacle, Repair
-from torchweld.repairs.configure import STATIC_SIZES, Configure
+from torchweld.repairs.configure import STATIC_FOR_NOW, Configure
 from torchweld.repairs.twins import Twins
 
 _MOST_TRACES = 80
 _MOST_PROPOSALS = 8
 """For one obstacle, from one repair."""
 _MOST_SECONDS = 300
+_MOST_STATIC_VARIANTS = 4
+"""With more sizes than this, a slow symbolic compile is worth the wait."""
 _FEWEST_OPERATORS = 3
 """Below this, entering a graph costs more than it saves."""
 
@@ -71,6 +73,8 @@ class Search:
             self.memory.refused.add(("generalize", None))
         self._rejected: set[Entry] = set()
         self._last_entries: list[Entry] = []
+        self._usual_seconds: float | None = None
+        self._static_variants = 0
         self.distrust = False
 
     def reject(self, entry: Entry) -> None:
@@ -105,16 +109,20 @@ class Search:
 
     def _run(self, trace: Callable[[list[Entry]], Outcome], obstacle: Obstacle | None, patient: bool) -> Outcome:
         ledger = self._context.ledger
+        if self._static_variants >= _MOST_STATIC_VARIANTS:
+            self.reject(STATIC_FOR_NOW)
         entries = [entry for entry in ledger.entries_for(self._name) if entry not in self._rejected]
         outcome = Blocked(obstacle, Attempt(entries, self.memory)) if obstacle else trace(entries)
         reasons: list[str] = []
-        while isinstance(outcome, Blocked) and self._traces < _MOST_TRACES and time.monotonic() < self._deadline:
+        while isinstance(outcome, Blocked) and self._traces < _MOST_TRACES:
             if outcome.obstacle.is_a_block:
                 break
             if wanted := outcome.attempt.wanted:
                 entries += wanted
                 outcome = trace(entries)
                 continue
+            if time.monotonic() > self._deadline:
+                break
             declined = outcome.attempt.declined
             if declined is not None:
                 # An entry from the plan, or from another call, does not hold for this one.
@@ -163,6 +171,8 @@ class Search:
         context.ledger.traces += 1
         self._last_entries = list(entries)
         attempt, repairs = self._attempt(entries)
+        may_go_static = context.backend.dynamic is None and STATIC_FOR_NOW not in {*entries, *self._rejected}
+        self._budget = SymbolicBudget(self._usual_seconds if may_go_static and attempt.may(Configure.name) else None)
         built: list[Any] = [None, None]
         small: list[bool] = []
 
@@ -189,9 +199,11 @@ class Search:
             return [Twins(attempt, repairs), *repairs, *filter(None, [survey])]
 
         try:
-            with random_streams_kept() as streams, context.backend.tracing():
+            with random_streams_kept() as streams, context.backend.tracing(), self._budget.enforced():
                 captured = self._tracer.trace(scope, listeners, Oracle(writes_undone), compiler, attempt.settings)
         except TraceFailure as failure:
+            if self._budget.is_spent:
+                attempt.wanted = [STATIC_FOR_NOW]
             obstacle = diagnose(failure.error, failure.frames, tuple(attempt.subclasses))
             return TooSmall() if small else Blocked(obstacle, attempt)
         finally:
@@ -199,6 +211,8 @@ class Search:
             context.ledger.found_stale(attempt.stale)
         if built[0] is None:
             return TooSmall()
+        self._usual_seconds = usual_seconds(built[0].graph)
+        self._static_variants += STATIC_FOR_NOW in entries
         graph_inputs.release_inputs(built[0].graph)
         variant = Variant(captured, attempt, *built)
         captured.on_stale(lambda: self._on_stale(variant))
@@ -242,26 +256,23 @@ class Search:
     ) -> CompiledGraph:
         context = self._context
         self._say(f"torchweld: compiling {self._name}")
-        may_go_static = context.backend.is_inductor and context.backend.dynamic is None
-        may_go_static &= STATIC_SIZES not in attempt.entries and attempt.may(Configure.name)
-        with symbolic_budget(graph, examples) if may_go_static else nullcontext(lambda: None) as lift_budget:
 
-            def reconsider(error: BaseException) -> None:
-                lift_budget()
-                attempt.wanted = [entry for repair in repairs for entry in repair.backend_failed(error)]
-                if attempt.wanted:
-                    raise Declined("the backend needs to know more")
+        def reconsider(error: BaseException) -> None:
+            self._budget.lift()
+            attempt.wanted = [entry for repair in repairs for entry in repair.backend_failed(error)]
+            if attempt.wanted or self._budget.is_spent:
+                raise Declined("the backend needs to know more")
 
-            return compile_graph(
-                graph,
-                examples,
-                inputs if context.verify and not attempt.runs_only_once else None,
-                context.backend,
-                known=[entry for entry in attempt.entries if entry.repair == "contain"],
-                progress=lambda text: self._say(f"torchweld: {text}"),
-                distrust=self.distrust,
-                reconsider=reconsider,
-            )
+        return compile_graph(
+            graph,
+            examples,
+            inputs if context.verify and not attempt.runs_only_once else None,
+            context.backend,
+            known=[entry for entry in attempt.entries if entry.repair == "contain"],
+            progress=lambda text: self._say(f"torchweld: {text}"),
+            distrust=self.distrust,
+            reconsider=reconsider,
+        )
 
 
 def _got_past(entry: Entry, before: Blocked, after: Blocked) -> bool:

@@ -1,36 +1,54 @@
-"""Stopping Inductor where symbolic sizes have sent it into algebra that takes many minutes."""
+"""Stopping a compile that symbolic sizes have sent into algebra which takes many minutes."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from torchweld.host.hooks import patched
+from torchweld.host.oracle import symbol_hints
 
-TOO_SLOW = "compiling for symbolic sizes takes several times as long as usual"
 _SECONDS, _SECONDS_FOR_A_NODE = 30.0, 0.15
 _BACKWARD_FACTOR = 3
 
 
-@contextmanager
-def symbolic_budget(graph: GraphModule, examples: list[Any]) -> Iterator[Callable[[], None]]:
-    """Yields a function that lifts the budget. Only this thread's processor time counts, so load does not."""
-    from torch._inductor.sizevars import SizeVarAllocator
-
+def usual_seconds(graph: GraphModule) -> float:
+    """Several times what tracing and lowering such a graph takes, the C++ compiler aside."""
     nodes = sum(len(part.graph.nodes) for part in graph.modules() if isinstance(part, GraphModule))
-    seconds = _SECONDS + _SECONDS_FOR_A_NODE * nodes * (_BACKWARD_FACTOR if torch.is_grad_enabled() else 1)
-    deadline = time.thread_time() + seconds
+    return _SECONDS + _SECONDS_FOR_A_NODE * nodes * (_BACKWARD_FACTOR if torch.is_grad_enabled() else 1)
 
-    def within_budget(simplify: Any, *args: Any, **kwargs: Any) -> Any:
-        if time.thread_time() > deadline:
-            raise TimeoutError(TOO_SLOW)
-        return simplify(*args, **kwargs)
 
-    with ExitStack() as stack:
-        for name in ("_simplify_with_ranges", "_stride_vars"):
-            if hasattr(SizeVarAllocator, name) and any(isinstance(value, torch.SymInt) for value in examples):
-                stack.enter_context(patched(SizeVarAllocator, name, within_budget))
-        yield stack.close
+class SymbolicBudget:
+    """Only this thread's processor time counts, so a busy machine does not."""
+
+    def __init__(self, seconds: float | None) -> None:
+        self._deadline = None if seconds is None else time.thread_time() + seconds
+        self.is_spent = False
+
+    def lift(self) -> None:
+        self._deadline = None
+
+    @contextmanager
+    def enforced(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self._deadline is not None:
+                from torch._inductor.sizevars import SizeVarAllocator
+
+                for owner, name in ((ShapeEnv, "_maybe_evaluate_static"), (SizeVarAllocator, "_simplify_with_ranges")):
+                    if hasattr(owner, name):
+                        # torch calls ``cache_clear`` on one of these.
+                        extras = vars(getattr(owner, name))
+                        stack.enter_context(patched(owner, name, self._within))
+                        vars(getattr(owner, name)).update(extras)
+            yield
+
+    def _within(self, simplify: Any, owner: Any, *args: Any, **kwargs: Any) -> Any:
+        is_late = self._deadline is not None and time.thread_time() > self._deadline
+        if is_late and symbol_hints(getattr(owner, "shape_env", owner)):
+            self.is_spent = True
+            raise TimeoutError("the budget for symbolic sizes is spent")
+        return simplify(owner, *args, **kwargs)

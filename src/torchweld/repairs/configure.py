@@ -10,8 +10,6 @@ from torch.fx import GraphModule
 
 from torchweld.causes import Cause
 from torchweld.host import kernels
-from torchweld.host.attempts import chain
-from torchweld.host.compile_budget import TOO_SLOW
 from torchweld.host.cursor import Cursor, Declined, Value
 from torchweld.host.places import frame_of, is_infrastructure, users_frame
 from torchweld.host.tracer import supported
@@ -36,7 +34,7 @@ _STRIDES_IN_BACKWARD = "strides-in-backward"
 EAGER_BRANCHES = Entry.of("configure", Cause.WRONG_RESULT, switch="eager-branches")
 """Libraries ask whether they are being compiled, and some then do something else than in eager."""
 
-STATIC_SIZES = Entry.of("configure", Cause.DYNAMIC_SHAPE_FAILURE, switch="static-sizes")
+STATIC_FOR_NOW = Entry.of("configure", Cause.DYNAMIC_SHAPE_FAILURE, switch="static-sizes", slow=True)
 
 # A plan names a switch, never a setting, so that it cannot reach the rest of torch's configuration.
 SWITCHES = {
@@ -82,6 +80,8 @@ class Configure(Repair):
             if name != _STATE_UNDER_CHECKPOINT:
                 obstacle = attempt.obstacles.get(entry)
                 message = obstacle.message if obstacle else "the plan asks for this switch"
+                if entry == STATIC_FOR_NOW:
+                    message = "compiling for symbolic sizes takes several times as long as usual"
                 attempt.record(entry, obstacle.frame if obstacle else None, message, SWITCHES[name].action)
 
     @classmethod
@@ -89,11 +89,6 @@ class Configure(Repair):
         for name, switch in SWITCHES.items():
             if re.search(switch.sign, obstacle.detail) and supported(switch.settings):
                 yield Entry.of(cls.name, switch.cause, switch=name)
-
-    def backend_failed(self, error: BaseException) -> Iterator[Entry]:
-        if any(TOO_SLOW in str(link) for link in chain(error)):
-            self.attempt.obstacles[STATIC_SIZES] = Obstacle(Cause.DYNAMIC_SHAPE_FAILURE, TOO_SLOW, ())
-            yield STATIC_SIZES
 
     def call(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
         for position, name in kernels.compile_time_parameters(callee).items():
