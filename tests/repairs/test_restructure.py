@@ -1,4 +1,5 @@
 import math
+import random
 
 import pytest
 import torch
@@ -107,6 +108,13 @@ def test_a_path_that_returns_the_argument_keeps_its_alias():
 
     compiled = agree(lambda: program, [tuple(x.clone() for x in rows) for (rows,) in tensors((4, 4), rounds=14)])
     assert "restructure" not in repairs_of(compiled)
+
+
+def test_a_path_that_draws_from_python_is_not_always_taken():
+    def program(x):
+        return [body(row) * random.random() if row.sum() > 0 else body(row) for row in x]
+
+    assert "restructure" not in repairs_of(agree(lambda: program, tensors((4, 4), rounds=14)))
 
 
 def test_a_layer_on_a_path_that_is_not_taken_has_no_gradient():

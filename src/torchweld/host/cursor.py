@@ -447,6 +447,10 @@ class Cursor:
     def _inputs(self) -> list[torch.fx.Node]:
         return self._output.root_tracer.graph.find_nodes(op="placeholder")
 
+    def python_draws(self) -> int:
+        """How many calls of ``random`` Dynamo will itself repeat before the graph."""
+        return len(self._output.random_calls)
+
     def draws_from(self, streams: Iterable[str]) -> bool:
         """Whether the trace so far draws from any of these random streams."""
         if "random" in streams and self._output.random_calls:

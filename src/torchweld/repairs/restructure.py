@@ -56,6 +56,8 @@ class Restructure(Repair):
         def traced(inner: Cursor, args: list[Value], _: object) -> Value:
             if any(map(may_write_in_place, inner.newest_subgraphs())):
                 raise Declined("one of its paths changes a tensor in place")
+            if inner.python_draws() != draws:
+                raise Declined("one of its paths draws from Python's stream, which the graph would do on every path")
             self._copied += [(entry, tensor, inner.writes_so_far(tensor)) for tensor in inner.tensors_in(args[0])]
             return inner.wrap(None)
 
@@ -63,6 +65,7 @@ class Restructure(Repair):
             return inner.wrap(inner.kind(args[0]) == "symbol")
 
         parameters, is_loop = cursor.inputs_with_gradients(), entry.get("form") in (LOOP, PEELED_LOOP)
+        draws = cursor.python_draws()
         self.attempt.loops += is_loop
         result = cursor.call(piece, cursor.call(new_flow, *map(cursor.callback, (copying, traced, is_symbol))), *inputs)
         self.attempt.loops -= is_loop
