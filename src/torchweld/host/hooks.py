@@ -15,6 +15,7 @@ import torch
 from torch._dynamo import exc, symbolic_convert, variables
 from torch._dynamo.output_graph import SubgraphTracer
 from torch._dynamo.side_effects import SideEffects
+from torch._dynamo.variables import builder as inputs
 from torch._dynamo.variables import user_defined
 from torch._dynamo.variables.builder import VariableBuilder
 from torch.fx.experimental import symbolic_shapes
@@ -64,6 +65,10 @@ class Listener:
 
     def integer(self, cursor: Cursor, name: str, value: int) -> bool | None:
         """True to trace the integer input with this path symbolically."""
+        return None
+
+    def ignores_bases(self) -> bool | None:
+        """True to make no symbols, and so no guards, for the sizes of the tensor that an input is a view of."""
         return None
 
     def subclass(self, cursor: Cursor, origin: Any, tensor: torch.Tensor) -> Value | None:
@@ -144,6 +149,7 @@ class Hooks:
             (symbolic_shapes, "compute_unbacked_bindings", self._bindings),
             (VariableBuilder, "_wrap", self._input),
             (VariableBuilder, "wrap_module", _sharded_module),
+            (inputs, "_automatic_dynamic", self._sizes),
             (SubgraphTracer, "create_node", self._new_node),
             (SideEffects, "check_allowed_side_effect", self._side_effect),
             # A SimpleNamespace sets and gets attributes as any object does, through slots of its own.
@@ -276,6 +282,10 @@ class Hooks:
             plain = self._ask("subclass", self.cursor(self._current), builder.source, value)
             return wrap(builder, value) if plain is None else plain
         return wrap(builder, value)
+
+    def _sizes(self, choose: Any, tensor: Any, tx: Any, origin: Any, static: bool, *rest: Any, **options: Any) -> Any:
+        is_base = getattr(origin, "member", None) == "_base" and self._is_ours(tx)
+        return choose(tensor, tx, origin, static or bool(is_base and self._ask("ignores_bases")), *rest, **options)
 
     def _side_effect(self, check: Any, effects: Any, item: Value) -> Any:
         tx = self._current

@@ -37,6 +37,10 @@ class Fence(Repair):
             raise Address("a tensor's address is taken, and the graph would free the tensor before it is used")
         return None
 
+    def ignores_bases(self) -> bool | None:
+        """A region is compiled on eager's inputs, which may be views where those of the graph before it are not."""
+        return not self.attempt.is_whole_program
+
 
 def _communicates(function: Any) -> bool:
     module, name = getattr(function, "__module__", None), getattr(function, "__name__", None)
