@@ -183,3 +183,19 @@ def test_native_code_writes_into_an_array():
         return torch.from_numpy(out).cos()
 
     assert_one_graph(agree(lambda: program, tensors((3, 4), (5, 4), rounds=3)))
+
+
+def test_in_training_a_filled_buffer_is_the_operators_result():
+    class Copy(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, x: native_copy(x * 2))
+
+    operators = []
+
+    def backend(graph, inputs):
+        parts = [part for part in graph.modules() if isinstance(part, torch.fx.GraphModule)]
+        operators.extend(n.target for part in parts for n in part.graph.nodes if "sealed" in str(n.target))
+        return graph.forward
+
+    calls = tensors((3, 4), (5, 4), requires_grad=True)
+    assert_one_graph(agree(lambda: lambda x: Copy.apply(x.sin()).cos(), calls, train=True, backend=backend))
+    assert operators and not any(operator._schema.is_mutable for operator in operators)

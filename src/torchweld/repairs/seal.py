@@ -15,8 +15,8 @@ from torchweld.host.tensors import unflatten
 from torchweld.plan.entry import Entry
 from torchweld.repairs import context_variables
 from torchweld.repairs.base import Attempt, Obstacle, Repair, in_backward
-from torchweld.repairs.sealing import operators, shape_rules
-from torchweld.repairs.sealing.body import Builder, SealedBody, layout_of, sizes_of
+from torchweld.repairs.sealing import filling, operators, shape_rules
+from torchweld.repairs.sealing.body import Builder, Leaf, SealedBody, layout_of, sizes_of
 from torchweld.repairs.sealing.probe import Probe, probe
 from torchweld.repairs.twins import entry_for, pieces_round
 from torchweld.source.pieces import CALL, Candidate
@@ -91,7 +91,34 @@ class Seal(Repair):
         self.attempt.record(entry, frame, message, action, _UNCHECKED)
         facts = arguments.described(inputs, tensors, numbers)
         self.attempt.witness("seal", entry, cursor, body=body, wanted=wanted, **facts)
+        if self._fill(cursor, body, arguments, tensors, numbers):
+            return cursor.wrap(None)
         return self._call_operator(cursor, body, arguments, rules, seen)
+
+    def _fill(
+        self, cursor: Cursor, body: SealedBody, arguments: "_Arguments", tensors: list[torch.Tensor], numbers: list[int]
+    ) -> bool:
+        """Call the piece in the form that returns what it fills, where it has one and may be part of training."""
+        filled = list(itertools.compress(range(len(tensors)), body.signature.written))
+        targets, unwanted = [arguments.tensors[at] for at in filled], [False] * len(tensors)
+        are_fresh = all(cursor.is_uninitialized(target) and not cursor.writes_so_far(target) for target in targets)
+        gives_nothing = body.leaves == [Leaf("constant")] and body.structure.is_leaf()
+        if not (filled and are_fresh and gives_nothing and (torch.is_grad_enabled() or cursor.in_subgraph)):
+            return False
+        piece = filling.returning(body.piece, body.builders, filled)
+        try:
+            seen = cursor.oracle.run(lambda: probe(piece, filling.AS_GIVEN, tensors, numbers, unwanted))
+        except Declined:
+            return False
+        layouts, rules = tuple(map(layout_of, seen.outputs)), filling.rules_for(tensors, filled)
+        signature = replace(body.signature, written=tuple(unwanted), results=layouts)
+        form = {"piece": piece, "builders": filling.AS_GIVEN, "structure": seen.structure, "leaves": seen.leaves}
+        returning = replace(body, signature=signature, samples=[], **form)  # type: ignore[arg-type]
+        self.attempt.memory.keep_alive.append(returning)
+        results = cursor.items(self._call_operator(cursor, returning, arguments, rules, seen))
+        for target, result in zip(targets, results, strict=True):
+            cursor.method(target, "copy_", result)
+        return True
 
     def _vet(self, cursor: Cursor, seen: Probe, takes_tensors: bool) -> None:
         draws = seen.rehearsal.streams
