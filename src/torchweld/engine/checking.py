@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from torchweld.engine import double_backward
 from torchweld.engine.calls import Call
 from torchweld.engine.context import Context
 from torchweld.engine.variant import UNFIT, NoAnswer, Variant, owners_of
@@ -53,6 +54,8 @@ def check(variant: Variant, call: Call, variants: Variants, context: Context, ju
     except Exception as error:
         mismatch = Mismatch(f"the results cannot be compared ({type(error).__name__}: {error})")
     variant.emitted_to = []
+    if not variant.graph.has_double_backward:
+        double_backward.notice(answer, lambda: variants.give_up("its gradients are differentiated again"))
     if mismatch is None:
         _passed(variant, trial, verdict, call, variants, context)
     elif mismatch.may_be_lazy_setup and variant.doubts < _MOST_DOUBTS:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from torchweld.engine import unused_gradients
-from torchweld.host.graph_inputs import has_own_behaviour, python_floats
-from torchweld.host.modes import is_checkpoint_signal, modes_kept, unobserved
+from torchweld.engine import double_backward, unused_gradients
+from torchweld.host.graph_inputs import has_opaque_backward, has_own_behaviour, python_floats
+from torchweld.host.modes import is_checkpoint_signal, modes_kept, saves_elsewhere, unobserved
 from torchweld.host.places import Frame, frames_of
 from torchweld.host.tensors import plain_view, storage_key, version
 from torchweld.observe.journal import SavedTensor, writes_undone
@@ -74,6 +74,8 @@ class GraphCall:
         """Inputs whose ``.data`` is assigned."""
         self._unversioned: list[int] = []
         self._reach: unused_gradients.Reach = {}
+        self._computed: list[int] = []
+        self._can_replay, self._has_opaque_backward = False, has_opaque_backward(graph)
         self.draws = False
         self.operators = sum(isinstance(n.meta.get("example_value"), torch.Tensor) for n in graph.graph.nodes if n.args)
         self.plain_operators = self.sealed_operators = 0
@@ -97,7 +99,8 @@ class GraphCall:
         given, leaves = stand_ins(inputs)
         with modes_kept(), unobserved(), writes_undone(given) as journal:
             before = [version(value) if isinstance(value, torch.Tensor) else None for value in given]
-            self._reach = unused_gradients.reach_of(_Stepwise(self.graph).run(*given), leaves)
+            outputs = _Stepwise(self.graph).run(*given)
+            self._reach = unused_gradients.reach_of(outputs, leaves)
             self.written = [position for position, value in enumerate(given) if journal.wrote_to(value)]
             self.repointed = [position for position, value in enumerate(given) if journal.repointed(value)]
             self._unversioned = [i for i, at in enumerate(self.written) if version(given[at]) == before[at]]
@@ -106,10 +109,18 @@ class GraphCall:
         self._repeatable = may_miss or size <= _CHEAP_TO_SAVE
         if self.written:
             self._overlap = self._overlap_of(inputs)
+        writes_history = any(inputs[position].requires_grad for position in self.written)
+        self._can_replay = not (self._overlap or self.repointed or writes_history or self._has_opaque_backward)
+        self._computed = double_backward.computed_outputs(outputs, given)
 
     def cannot_repeat(self) -> None:
         """The graph communicates, or eager does not fit in memory, so eager cannot answer once it has started."""
         self._repeatable = False
+
+    @property
+    def has_double_backward(self) -> bool:
+        """It needs the inputs kept, which would defeat a checkpoint or whatever else takes the saved tensors."""
+        return self._can_replay and self._repeatable and self.graphs == 1 and not saves_elsewhere()
 
     def writes_into_autograd(self, inputs: Sequence[Any]) -> bool:
         """Writing to a tensor that has a history changes that history, which no saved copy can restore."""
@@ -156,7 +167,10 @@ class GraphCall:
         trial = self.trial
         if trial is not None and trial.thread == threading.get_ident():
             return self._outputs(
-                lambda *given: trial.run_graph(self.graph, given, self.written, self.repointed), inputs, ()
+                lambda *given: trial.run_graph(self.graph, given, self.written, self.repointed),
+                inputs,
+                (),
+                in_trial=True,
             )
         if (self._checked_with or self._zeros) and self.needs_check(inputs):
             raise Unchecked
@@ -175,9 +189,18 @@ class GraphCall:
             saved[index].restore_version()
         return outputs
 
-    def _outputs(self, run: Callable[..., Any], inputs: Sequence[Any], saved: Sequence[SavedTensor]) -> Any:
+    def _outputs(
+        self, run: Callable[..., Any], inputs: Sequence[Any], saved: Sequence[SavedTensor], in_trial: bool = False
+    ) -> Any:
+        replay = None
+        if self._computed and not in_trial and self.has_double_backward:
+            replay = double_backward.Replay(self.graph, inputs, dict(zip(self.written, saved, strict=True)), self.draws)
         try:
             outputs = run(*inputs)
+            if replay is not None:
+                replay.watch(outputs, self._computed)
+            elif self._has_opaque_backward and not in_trial:
+                double_backward.forbid(outputs, self._computed)
             if self._reach:
                 unused_gradients.watch(self._reach, inputs, outputs)
             if not self._has_status:

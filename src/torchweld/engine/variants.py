@@ -37,6 +37,10 @@ class Variants:
         self.pending = [other for other in self.pending if other is not variant]
         self._region.trusted = [other for other in self._region.trusted if other is not variant]
 
+    def give_up(self, why: str) -> None:
+        self._region.is_settled, self._region.trusted, self.pending = True, [], []
+        self._ledger.notes[f"{self._region.name} runs eager, as {why}"] = None
+
     def reject(self, variant: Variant) -> None:
         """Retire a variant that proved wrong, with the repairs that only it used."""
         self.retire(variant)

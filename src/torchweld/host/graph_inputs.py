@@ -37,6 +37,12 @@ def communicates(graph: GraphModule, inputs: Sequence[Any]) -> bool:
     return any(map(is_sharded, inputs)) or any("c10d" in target or "_dtensor" in target for target in targets)
 
 
+def has_opaque_backward(graph: GraphModule) -> bool:
+    """Neither an ``autograd.Function``'s backward, as Dynamo traces it, nor a seal's can be differentiated."""
+    targets = (str(node.target) for part in _graphs(graph) for node in part.graph.nodes if node.op == "call_function")
+    return any("autograd_function_apply" in target or target.startswith("torchweld") for target in targets)
+
+
 def has_runtime_tests(graph: GraphModule) -> bool:
     return any("_assert" in str(node.target) for part in _graphs(graph) for node in part.graph.nodes)
 

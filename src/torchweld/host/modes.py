@@ -35,7 +35,9 @@ def wants_eager() -> bool:
 
 
 def is_symbolic_tracing() -> bool:
-    return bool(torch.fx._symbolic_trace._is_fx_tracing_flag)
+    tracing = torch.fx._symbolic_trace
+    ask = getattr(tracing, "is_fx_symbolic_tracing", None) or tracing.is_fx_tracing
+    return bool(ask())
 
 
 class Routes:
@@ -76,12 +78,20 @@ def enclosing_checkpoints() -> tuple[list[Routes], Any]:
     return found, None
 
 
+def saves_elsewhere() -> bool:
+    """Whether hooks take what autograd saves. Older releases show only those of a checkpoint."""
+    if _saved_tensor_hooks is None:
+        return bool(enclosing_checkpoints()[0])
+    return _saved_tensor_hooks(False) is not None
+
+
 def is_checkpoint_signal(error: BaseException) -> bool:
     """A recomputation ends early by raising this through the user's code."""
     return type(error).__name__ == "_StopRecomputationError"
 
 
 current_backward_node: Callable[[], Any] = torch._C._current_autograd_node
+backward_keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
 
 
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:

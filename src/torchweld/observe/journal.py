@@ -21,6 +21,11 @@ class SavedTensor:
             self._memory = tensor.data
             self._values = _without_repeats(self._memory).clone() if values else None
 
+    def as_it_was(self) -> torch.Tensor:
+        """A new tensor with the saved values."""
+        assert self._values is not None
+        return self._values.expand_as(self._memory).clone()
+
     def restore_version(self) -> None:
         set_version(self.tensor, self._version)
 
