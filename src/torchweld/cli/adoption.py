@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from importlib.machinery import ModuleSpec
+from multiprocessing import spawn
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -24,10 +25,14 @@ class Adoption:
         self._plan, self._watcher = plan, watcher
         self._importing = False
         self._adopted = ExitStack()
+        _pass_on_to_workers(self)
         if "torch" in sys.modules:
             self._adopt()
         else:
             sys.meta_path.insert(0, self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Adoption, (self._plan,)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         # Our own modules import torch too, and must be complete before the engine is used.
@@ -63,3 +68,9 @@ class Adoption:
         if self._watcher is not None:
             watchers.append(self._watcher)
         self.summaries = self._adopted.enter_context(adopt_torch_compile(self._plan))
+
+
+def _pass_on_to_workers(adoption: Adoption) -> None:
+    """A spawned process unpickles this data before it imports the script, and so adopts torch.compile too."""
+    prepare = spawn.get_preparation_data
+    spawn.get_preparation_data = lambda name: {**prepare(name), "torchweld": adoption}
