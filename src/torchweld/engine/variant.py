@@ -83,7 +83,10 @@ class Variant:
         put_back = self._before_draws(scope, check) if self._early_streams or self._generators else None
         held: list[Any] = []
         try:
-            result = self._guarded(scope, check) if self._prepare(scope, held) else UNFIT
+            is_ready = self._prepare(scope, held)
+            if check is not None:
+                check.takes_over(held)
+            result = self._guarded(scope, check) if is_ready else UNFIT
         finally:
             for lock in reversed(held):
                 lock.release()

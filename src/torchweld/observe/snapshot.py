@@ -22,7 +22,8 @@ from torchweld.host.tensors import version
 
 _LIMIT = 500_000
 _ATOMS = {int, float, bool, str, bytes, complex, type(None), torch.dtype, torch.device, torch.Size, slice, range}
-_STEPPERS: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))))
+# From Python 3.12 on, an iterator over a range forgets where it began, and cannot be wound back.
+_STEPPERS = tuple(type(it) for it in map(iter, ([0], (0,), range(1))) if it.__reduce__()[2] is not None)
 _CHANNELS = (io.IOBase, socket.socket, queue.Queue, queue.SimpleQueue, Iterator)
 _FOREIGN = (ctypes.CDLL, ctypes._CFuncPtr)  # type: ignore[attr-defined]
 _EMPTY = object()
@@ -287,6 +288,14 @@ class Snapshot:
         if isinstance(copy, dict):
             return [(item, f"{label}.{key}" if type(key) is str else label) for key, item in copy.items()]
         return [(item, label) for item in copy]
+
+    def refresh(self) -> None:
+        """Take the state as it is now for the state before. Random generators keep theirs."""
+        drawn = set(map(id, self.generators))
+        self._copies = [
+            (target, kind, copy if id(target) in drawn else kind.read(target), label)
+            for target, kind, copy, label in self._copies
+        ]
 
     def changes(self) -> list[Change]:
         now = ((target, kind, copy, kind.read(target), label) for target, kind, copy, label in self._copies)

@@ -39,6 +39,7 @@ class CallCheck:
     def __init__(self, roots: Iterable[Any]) -> None:
         self.thread = threading.get_ident()
         self._before = Snapshot(roots)
+        self._locks: list[Any] = []
         self._changes: list[Change] = []
         self._saved: list[SavedTensor] = []
         self._written: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -47,6 +48,12 @@ class CallCheck:
         self._result: Any = None
         self.inputs: Sequence[Any] = ()
         """The graph's inputs in the trial."""
+
+    def takes_over(self, locks: list[Any]) -> None:
+        """Hold the locks until the trial is undone, or it would undo what other threads have done under them."""
+        self._locks, locks[:] = list(locks), []
+        if self._locks:
+            self._before.refresh()
 
     def will_change(self, objects: Iterable[Any]) -> None:
         for target in objects:
@@ -79,17 +86,24 @@ class CallCheck:
                 self._written += [(tensor, tensor.detach().clone()) for tensor in shared]
             self._streams = RandomState()
         finally:
-            # Another thread's changes are not ours to undo.
-            ours = Snapshot(self._targets) if threading.active_count() > 1 else None
-            self._changes = [c for c in self._before.changes() if ours is None or _is_ours(c, ours, self._targets)]
-            undo(self._changes)
-            for saved in reversed(self._saved):
-                # A result that was written in place keeps its values for the comparison.
-                if id(saved.tensor) not in self._made:
-                    saved.restore()
-            self._saved = []
-            start.restore()
+            try:
+                self._take_back()
+                start.restore()
+            finally:
+                while self._locks:
+                    self._locks.pop().release()
         return self._result
+
+    def _take_back(self) -> None:
+        # Another thread's changes are not ours to undo.
+        ours = Snapshot(self._targets) if threading.active_count() > 1 else None
+        self._changes = [c for c in self._before.changes() if ours is None or _is_ours(c, ours, self._targets)]
+        undo(self._changes)
+        for saved in reversed(self._saved):
+            # A result that was written in place keeps its values for the comparison.
+            if id(saved.tensor) not in self._made:
+                saved.restore()
+        self._saved = []
 
     def compare(self, answer: Any, emitted_to: Iterable[Any] = ()) -> Mismatch | None:
         """Call this straight after eager. ``emitted_to``: the streams and bars that only eager has written to."""
