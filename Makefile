@@ -7,13 +7,15 @@ ARGS ?=
 BIN := $(abspath $(VENV))/bin
 RUN := PATH="$(BIN):$$PATH" PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}"
 
-.PHONY: help demo test lint bench systems environment
+.PHONY: help demo test lint bench stacks matrix systems environment
 
 help:
 	@echo "make demo    a real model in eager, under torch.compile and under torchweld"
 	@echo "make test    the tests; ARGS goes to pytest"
 	@echo "make lint    ruff, mypy and import-linter"
 	@echo "make bench   the side-by-side benchmark; ARGS goes to it"
+	@echo "make stacks  the slow tests: real training stacks, long runs, installs"
+	@echo "make matrix  the core tests on each supported torch and Python; ROWS picks rows"
 	@echo "make systems the five reported systems with their real libraries, on old torch and new"
 
 demo: environment
@@ -30,6 +32,12 @@ lint: environment
 
 bench: environment
 	@$(RUN) python -m benchmarks.side_by_side $(ARGS)
+
+stacks: environment
+	@$(RUN) OMP_NUM_THREADS=1 python -m pytest -m stacks $(ARGS)
+
+matrix:
+	@matrix/run.sh $(ARGS)
 
 systems:
 	@PYTHON="$(PYTHON)" systems/run.sh $(ARGS)

@@ -71,3 +71,53 @@ def test_interrupt(stage, monkeypatch):
         seed(number)
         assert_same(got, reference(x))
     assert torchweld.report(compiled).to_dict()["graphs_per_call"] == 1
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_an_exception_at_any_stage_leaves_the_call_to_eager(stage, monkeypatch):
+    model = Model()
+    compiled = torchweld.compile(model, backend="eager")
+    compiled(torch.randn(3, 4))
+    reference, x, before = copy.deepcopy(model), torch.randn(5, 4), settings()
+    owner, name = STAGES[stage]
+    original, raised = getattr(owner, name), []
+
+    def failing(*args, **kwargs):
+        result = original(*args, **kwargs)
+        if not raised:
+            raised.append(stage)
+            raise ZeroDivisionError
+        return result
+
+    monkeypatch.setattr(owner, name, failing)
+    for number in range(3):
+        seed(number)
+        got = compiled(x), streams(), model.calls, list(model.buffers())
+        seed(number)
+        assert_same(got, (reference(x), streams(), reference.calls, list(reference.buffers())))
+    assert raised and settings() == before
+
+
+class Fails(Model):
+    def forward(self, x):
+        y = super().forward(x)
+        if x.sum() > 100:
+            raise ValueError("too large")
+        return y
+
+
+@pytest.mark.parametrize("bad_call", range(4), ids=["observed", "checked", "steady", "searched"])
+def test_the_users_exception_leaves_what_eager_leaves(bad_call):
+    def run(compiler):
+        seed(0)
+        model, seen = Fails(), []
+        compiled = compiler(model)
+        for number, rows in enumerate((3, 3, 3, 5, 5)):
+            try:
+                seen.append(compiled(torch.randn(rows, 4) + 100 * (number == bad_call)))
+            except ValueError as error:
+                seen.append(str(error))
+            seen += [streams(), model.calls, copy.deepcopy(list(model.buffers())), torch.is_grad_enabled()]
+        return seen
+
+    assert_same(run(lambda model: torchweld.compile(model, backend="eager")), run(lambda model: model))

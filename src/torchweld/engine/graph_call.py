@@ -9,6 +9,7 @@ import torch
 from torch.fx import GraphModule
 
 from torchweld.engine import double_backward, unused_gradients
+from torchweld.host.cursor import Declined
 from torchweld.host.graph_inputs import has_opaque_backward, has_own_behaviour, python_floats
 from torchweld.host.modes import is_checkpoint_signal, modes_kept, saves_elsewhere, unobserved
 from torchweld.host.places import Frame, frames_of
@@ -97,9 +98,12 @@ class GraphCall:
     def learn(self, inputs: Sequence[Any], may_miss: bool) -> None:
         """Run the graph once, to see which inputs it writes and whether it draws random numbers."""
         given, leaves = stand_ins(inputs)
-        with modes_kept(), unobserved(), writes_undone(given) as journal:
+        own = [*self.graph.parameters(), *self.graph.buffers()]
+        with modes_kept(), unobserved(), writes_undone([*given, *own]) as journal:
             before = [version(value) if isinstance(value, torch.Tensor) else None for value in given]
             outputs = _Stepwise(self.graph).run(*given)
+            if any(map(journal.wrote_to, own)):
+                raise Declined("the graph writes to a tensor that is built into it, which no trial could take back")
             self._reach = unused_gradients.reach_of(outputs, leaves)
             self.written = [position for position, value in enumerate(given) if journal.wrote_to(value)]
             self.repointed = [position for position, value in enumerate(given) if journal.repointed(value)]

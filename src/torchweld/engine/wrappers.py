@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import weakref
 from collections.abc import Callable, Mapping
 from types import MethodType
@@ -45,7 +46,7 @@ class WeldedModule:
     """
 
     __slots__ = ()
-    _orig_mod: Any
+    _torchweld_original: Any
     _torchweld_program: Program
     _torchweld_forward: Any
 
@@ -56,14 +57,26 @@ class WeldedModule:
         if self._torchweld_forward is not None:
             return torch.nn.Module.__call__(self, *args, **kwargs)
         if is_dynamo_compiling():
-            return self._orig_mod(*args, **kwargs)
-        return self._torchweld_program(self._orig_mod, args, kwargs)
+            return self._torchweld_original(*args, **kwargs)
+        return self._torchweld_program(self._torchweld_original, args, kwargs)
+
+    @property
+    def _orig_mod(self) -> Any:
+        """Hidden while one of the module's own methods runs. Under ``torch.compile`` those get the original as
+        ``self``, and code that finds this attribute expects a prefix on the keys of ``state_dict()``."""
+        frame = None if is_dynamo_compiling() else inspect.currentframe()
+        while frame is not None:
+            is_method = frame.f_code.co_varnames[:1] == ("self",) and frame.f_globals is not globals()
+            if is_method and frame.f_locals.get("self") is self:
+                raise AttributeError("_orig_mod")
+            frame = frame.f_back
+        return self._torchweld_original
 
     @property
     def forward(self) -> Any:
         if self._torchweld_forward is not None:
             return self._torchweld_forward
-        original = self._orig_mod.forward
+        original = self._torchweld_original.forward
         if is_dynamo_compiling():
             return original
         program = self._torchweld_program
@@ -83,31 +96,31 @@ class WeldedModule:
         elif name == "__class__":
             object.__setattr__(self, name, value)
         else:
-            setattr(self._orig_mod, name, value)
+            setattr(self._torchweld_original, name, value)
 
     def __delattr__(self, name: str) -> None:
         if name == "forward":
             object.__setattr__(self, "_torchweld_forward", None)
         else:
-            delattr(self._orig_mod, name)
+            delattr(self._torchweld_original, name)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any, **options: Any) -> None:
         for key in [key for key in state if key.startswith(prefix + _PREFIX)]:
             state[prefix + key.removeprefix(prefix + _PREFIX)] = state.pop(key)
-        self._orig_mod._load_from_state_dict(state, prefix, *rest, **options)
+        self._torchweld_original._load_from_state_dict(state, prefix, *rest, **options)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         renamed = copy.copy(state_dict)
         if any(key.startswith(_PREFIX) for key in state_dict):
             renamed = dict(state_dict) if not isinstance(renamed, dict) else renamed
             torch.nn.modules.utils.consume_prefix_in_state_dict_if_present(renamed, _PREFIX)
-        return self._orig_mod.load_state_dict(renamed, *args, **kwargs)
+        return self._torchweld_original.load_state_dict(renamed, *args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return weld_module, (self._orig_mod, self._torchweld_program.settings)
+        return weld_module, (self._torchweld_original, self._torchweld_program.settings)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return weld_module(copy.deepcopy(self._orig_mod, memo), self._torchweld_program.settings)
+        return weld_module(copy.deepcopy(self._torchweld_original, memo), self._torchweld_program.settings)
 
 
 _classes: "weakref.WeakValueDictionary[int, type]" = weakref.WeakValueDictionary()
@@ -118,7 +131,7 @@ def weld_module(module: torch.nn.Module, settings: Settings) -> Any:
     cls = _classes.get(id(base))
     if cls is None:
         fields = {
-            "__slots__": ("_orig_mod", _PROGRAM, "_torchweld_forward"),
+            "__slots__": ("_torchweld_original", _PROGRAM, "_torchweld_forward"),
             "__module__": base.__module__,
             "__qualname__": base.__qualname__,
             "__doc__": base.__doc__,
@@ -126,7 +139,7 @@ def weld_module(module: torch.nn.Module, settings: Settings) -> Any:
         cls = _classes[id(base)] = type.__new__(type(base), base.__name__, (WeldedModule, base), fields)
     welded: Any = object.__new__(cls)
     object.__setattr__(welded, "__dict__", module.__dict__)
-    object.__setattr__(welded, "_orig_mod", module)
+    object.__setattr__(welded, "_torchweld_original", module)
     object.__setattr__(welded, _PROGRAM, Program(base.__name__, settings))
     object.__setattr__(welded, "_torchweld_forward", None)
     return welded
@@ -143,7 +156,7 @@ def program_of(compiled: Any) -> Program | None:
 
 def unwelded(compiled: Any) -> Any:
     if isinstance(compiled, WeldedModule):
-        return compiled._orig_mod
+        return compiled._torchweld_original
     # functools.wraps copies the mark on to other decorators' wrappers.
     _, wrapper = getattr(compiled, "__dict__", {}).get(_PROGRAM, (None, None))
     return compiled.__wrapped__ if wrapper is not None and wrapper() is compiled else compiled

@@ -12,9 +12,10 @@ from typing import Any
 
 import sympy
 import torch
-from torch._dynamo import exc, symbolic_convert, variables
+from torch._dynamo import exc, symbolic_convert, trace_rules, variables
 from torch._dynamo.output_graph import SubgraphTracer
 from torch._dynamo.side_effects import SideEffects
+from torch._dynamo.variables import builder as builders
 from torch._dynamo.variables import user_defined
 from torch._dynamo.variables.builder import VariableBuilder
 from torch.fx.experimental import symbolic_shapes
@@ -22,7 +23,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, S
 
 from torchweld.host.cursor import Cursor, Scope, Value, assert_in_graph, is_tensor, source_name, symbolic_integer
 from torchweld.host.oracle import Oracle
-from torchweld.host.places import FRAMES, Frame
+from torchweld.host.places import FRAMES, Frame, is_optimizer_machinery
 
 ENTRY_FILE = "<torchweld entry>"
 
@@ -144,6 +145,9 @@ class Hooks:
             (symbolic_shapes, "compute_unbacked_bindings", self._bindings),
             (VariableBuilder, "_wrap", self._input),
             (VariableBuilder, "wrap_module", _sharded_module),
+            # A tensor at a guarded address would be built into the graph, where no trial could take a write back.
+            (builders, "get_static_address_type", lambda ask, tensor: ask(tensor) and "unguarded"),
+            (trace_rules, "check_file", _skips_file),
             (SubgraphTracer, "create_node", self._new_node),
             (SideEffects, "check_allowed_side_effect", self._side_effect),
             # A SimpleNamespace sets and gets attributes as any object does, through slots of its own.
@@ -282,6 +286,12 @@ class Hooks:
         if tx is not None and self.cursor(tx).in_subgraph and getattr(item, "source", None) is not None:
             self._ask("writes_from_subgraph", self.cursor(tx))
         return check(effects, item)
+
+
+def _skips_file(check: Any, file: Any, *rest: Any, **options: Any) -> Any:
+    """Dynamo leaves the wrappers round an optimizer's step to Python, and picks up the step from there."""
+    result = check(file, *rest, **options)
+    return type(result)(False, "inlined by torchweld") if file and is_optimizer_machinery(file) else result
 
 
 def _has_truth(value: Any) -> bool:

@@ -58,6 +58,11 @@ def is_parallel_machinery(file: str) -> bool:
     return is_infrastructure(file) and bool(re.search(r"torch[\\/](distributed[\\/]fsdp|nn[\\/]parallel)[\\/]", file))
 
 
+def is_optimizer_machinery(file: str) -> bool:
+    """The wrappers that torch puts round an optimizer's step."""
+    return is_infrastructure(file) and bool(re.search(r"torch[\\/]optim[\\/](optimizer|lr_scheduler)\.py$", file))
+
+
 def users_frame(frames: tuple[Frame, ...]) -> Frame | None:
     """The innermost frame that belongs to the user or to a library built on torch."""
     theirs = [frame for frame in frames if not is_infrastructure(frame.file)]

@@ -6,14 +6,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from torch.fx import GraphModule
+import torch
+from torch.fx import GraphModule, Node
 
 from torchweld.causes import Cause
 from torchweld.host import kernels
 from torchweld.host.attempts import chain
 from torchweld.host.compile_budget import TOO_SLOW
 from torchweld.host.cursor import Cursor, Declined, Value
-from torchweld.host.places import frame_of, is_infrastructure, users_frame
+from torchweld.host.places import frame_of, is_infrastructure, is_optimizer_machinery, users_frame
 from torchweld.host.tracer import supported
 from torchweld.plan.entry import Entry
 from torchweld.repairs.base import Attempt, Obstacle, Repair, where
@@ -32,6 +33,7 @@ class Switch:
 
 
 _STATE_UNDER_CHECKPOINT = "state-under-checkpoint"
+_NEEDLESS_LEAVES = "needless-leaves"
 _STRIDES_IN_BACKWARD = "strides-in-backward"
 EAGER_BRANCHES = Entry.of("configure", Cause.WRONG_RESULT, switch="eager-branches")
 """Libraries ask whether they are being compiled, and some then do something else than in eager."""
@@ -56,6 +58,9 @@ SWITCHES = {
     "autograd-calls": Switch(
         {"trace_autograd_ops": True}, r"trace_autograd_ops", Cause.UNSUPPORTED_OP, "lets Dynamo trace autograd calls"
     ),
+    _NEEDLESS_LEAVES: Switch(
+        {}, r"requires_grad_\b", Cause.UNSUPPORTED_OP, "leaves the call out, as nothing can read that gradient"
+    ),
     "constant-floats": Switch(
         {"specialize_float": True},
         r"SymFloat|\bzf\d|[Tt]ensorify",
@@ -76,10 +81,11 @@ class Configure(Repair):
 
     def __init__(self, attempt: Attempt) -> None:
         super().__init__(attempt)
+        self._unmarked: set[Node] = set()
         self._switched = {str(entry.get("switch")): entry for entry in self.entries if entry.get("switch") in SWITCHES}
         for name, entry in self._switched.items():
             attempt.settings.update(SWITCHES[name].settings)
-            if name != _STATE_UNDER_CHECKPOINT:
+            if name not in (_STATE_UNDER_CHECKPOINT, _NEEDLESS_LEAVES):
                 obstacle = attempt.obstacles.get(entry)
                 message = obstacle.message if obstacle else "the plan asks for this switch"
                 attempt.record(entry, obstacle.frame if obstacle else None, message, SWITCHES[name].action)
@@ -87,7 +93,7 @@ class Configure(Repair):
     @classmethod
     def propose(cls, obstacle: Obstacle) -> Iterator[Entry]:
         for name, switch in SWITCHES.items():
-            if re.search(switch.sign, obstacle.detail) and supported(switch.settings):
+            if re.search(switch.sign, obstacle.detail) and (supported(switch.settings) or not switch.settings):
                 yield Entry.of(cls.name, switch.cause, switch=name)
 
     def backend_failed(self, error: BaseException) -> Iterator[Entry]:
@@ -98,6 +104,11 @@ class Configure(Repair):
     def call(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
         for position, name in kernels.compile_time_parameters(callee).items():
             self._specialize(cursor, name, *((args, position) if position < len(args) else (kwargs, name)))
+        if cursor.name_of(callee) == "graph_break" and is_optimizer_machinery(cursor.frames(False)[-1].file):
+            # torch breaks the graph round an optimizer's step only to have it compiled without gradients.
+            return cursor.wrap(None)
+        if _NEEDLESS_LEAVES in self._switched and cursor.name_of(callee) == "requires_grad_":
+            return self._leave_unmarked(cursor, cursor.receiver(callee), [*args, *kwargs.values()])
         if cursor.name_of(callee) == "is_current_stream_capturing" and EAGER_BRANCHES in self.entries:
             # Code that is told that it is not being compiled asks this next, and Dynamo cannot trace it.
             return cursor.wrap(False) if str(cursor.peek(callee).__module__).startswith("torch.") else None
@@ -114,6 +125,29 @@ class Configure(Repair):
         message = "the code does something else when it is compiled, and the results then differ from eager's"
         self.attempt.record(EAGER_BRANCHES, frames[-1], message, "tells it that it is not being compiled")
         return cursor.wrap(False)
+
+    def _leave_unmarked(self, cursor: Cursor, tensor: Value | None, given: list[Value]) -> Value | None:
+        """Libraries make an embedding's output a leaf, only so that a checkpoint behind it has a backward."""
+        if tensor is None or not cursor.is_tensor(tensor) or any(cursor.peek(flag) is not True for flag in given):
+            return None
+        if cursor.in_subgraph or cursor.is_input_memory(tensor) or not cursor.example(tensor).is_floating_point():
+            return None
+        self._unmarked.add(cursor.node(tensor))
+        entry, message = self._switched[_NEEDLESS_LEAVES], "a tensor that the graph computes is made a leaf"
+        self.attempt.record(entry, where(cursor)[0], message, SWITCHES[_NEEDLESS_LEAVES].action)
+        return tensor
+
+    def _require_unmarked_unseen(self, graph: GraphModule) -> None:
+        """Each result that depends on such a tensor must carry a gradient without it, as it does in eager."""
+        reached = set(self._unmarked)
+        for node in graph.graph.nodes:
+            sources = reached.intersection(node.all_input_nodes)
+            if sources and not (node.op == "output" or node.target == "detach"):
+                reached.add(node)
+            for value in (source.meta.get("example_value") for source in sources if node.op == "output"):
+                if isinstance(value, torch.Tensor) and value.is_floating_point() and not value.requires_grad:
+                    self.attempt.declined = self._switched[_NEEDLESS_LEAVES], "a result needs the leaf for its gradient"
+                    raise Declined(self.attempt.declined[1])
 
     def _specialize(self, cursor: Cursor, name: str, arguments: Any, key: int | str) -> None:
         if (isinstance(key, int) or key in arguments) and cursor.is_symbol(arguments[key]):
@@ -134,6 +168,8 @@ class Configure(Repair):
         self.attempt.record(entry, frame, "a checkpointed block stores state", SWITCHES[_STATE_UNDER_CHECKPOINT].action)
 
     def prepare(self, graph: GraphModule) -> None:
+        if self._unmarked:
+            self._require_unmarked_unseen(graph)
         if _STRIDES_IN_BACKWARD in self._switched:
             kernels.make_gradients_contiguous(graph)
         # Report the reads that Dynamo captures only when it is asked to.

@@ -156,9 +156,16 @@ def reads_own_frame(function: ast.AST) -> bool:
             name = getattr(node.func, "id", None)
             if name in ("locals", "eval", "exec") or (name in ("vars", "dir") and not node.args):
                 return True
-            if (name or getattr(node.func, "attr", None)) in ("currentframe", "_getframe"):
+            if reads_the_stack(node):
                 return True
     return False
+
+
+def reads_the_stack(call: ast.Call) -> bool:
+    name = getattr(call.func, "id", None) or getattr(call.func, "attr", None)
+    if name == "stack":
+        return getattr(getattr(call.func, "value", None), "id", None) == "inspect"
+    return name in ("currentframe", "_getframe", "extract_stack", "format_stack", "print_stack", "walk_stack")
 
 
 def _leaves(block: Sequence[ast.AST]) -> bool:

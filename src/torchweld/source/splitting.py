@@ -82,7 +82,7 @@ class _EnterCalls(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> Any:
         self.generic_visit(node)
         # These look at the frame that calls them.
-        if getattr(node.func, "id", "") not in ("super", "locals", HOLD):
+        if getattr(node.func, "id", "") not in ("super", "locals", HOLD) and not names.reads_the_stack(node):
             node.func = expression(f"{ENTER}(CALLEE)", node.func, CALLEE=node.func)
         return node
 

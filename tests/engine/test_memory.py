@@ -1,0 +1,80 @@
+"""Live objects are counted after a warm-up and again after much more of the same. `make stacks` has the long runs."""
+
+import gc
+import logging
+import sys
+import weakref
+from collections import Counter
+
+import pytest
+import torch
+from harness import native_copy
+from torch import nn
+
+import torchweld
+from torchweld.engine.api import summarize
+
+
+class Model(nn.Module):
+    """It is repaired by assume, seal and defer, and writes to its buffers."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.norm = nn.Linear(4, 4), nn.BatchNorm1d(4)
+
+    def forward(self, x):
+        y = self.norm(self.layer(native_copy(x)))
+        print(end="", file=sys.stderr)
+        return y.tanh() if x[0, 0] > 0 else -y
+
+
+@pytest.fixture(autouse=True)
+def without_logs():
+    """pytest keeps every record."""
+    logging.disable()
+    yield
+    logging.disable(logging.NOTSET)
+
+
+def census():
+    while gc.collect():
+        pass
+    return Counter(type(found).__qualname__ for found in gc.get_objects())
+
+
+def step(compiled, number):
+    """One call in fifty misses the assumption."""
+    compiled(torch.rand(3, 4) + (1 if number % 50 != 49 else -2)).sum().backward()
+
+
+@pytest.mark.parametrize("calls", [1000, pytest.param(10_000, marks=pytest.mark.stacks)])
+def test_calls_leave_nothing_behind(calls):
+    compiled = torchweld.compile(Model(), backend="aot_eager")
+    for number in range(200):
+        step(compiled, number)
+    before = census()
+    for number in range(calls):
+        step(compiled, number)
+    grown = census() - before
+    assert not grown["Tensor"] and grown.total() < 200, grown.most_common(10)
+    assert summarize(compiled).eager_calls < 10
+
+
+@pytest.mark.parametrize("models", [6, pytest.param(200, marks=pytest.mark.stacks)])
+def test_dropped_models_leave_nothing_behind(models):
+    def use():
+        compiled = torchweld.compile(Model(), backend="aot_eager")
+        for number in range(3):
+            step(compiled, number)
+        assert summarize(compiled).graphs_per_call == 1
+        return weakref.ref(compiled.layer.weight)
+
+    for _ in range(2):
+        use()
+    before = census()
+    weights = [use() for _ in range(models)]
+    grown = census() - before
+    assert not any(weight() is not None for weight in weights)
+    assert not grown["Tensor"] + grown["Parameter"] + grown["Variant"] + grown["Program"], grown.most_common(10)
+    # torch keeps a few records of each trace, such as its metrics, for the life of the process.
+    assert grown.total() < 300 * models, grown.most_common(10)

@@ -1,0 +1,32 @@
+"""A compiled optimizer step under a schedule, and a gradient penalty through a compiled model."""
+
+import torch
+from both_ways import BACKEND, both_ways
+from torch import nn
+
+OPTIMIZERS = [
+    lambda weights: torch.optim.AdamW(weights, 0.01),
+    lambda weights: torch.optim.Adam(weights, torch.tensor(0.01), foreach=False),
+    lambda weights: torch.optim.SGD(weights, 0.1, momentum=0.9, foreach=True),
+]
+
+
+def train(make, compiled):
+    model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+    optimizer = make(model.parameters())
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    step = torch.compile(optimizer.step, backend=BACKEND) if compiled else optimizer.step
+    critic = torch.compile(model, backend=BACKEND) if compiled else model
+    for number in range(12):
+        x = torch.randn(6, 4, requires_grad=True)
+        loss = critic(x).square().mean()
+        if number % 4 == 3:
+            loss = loss + torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()
+        loss.backward()
+        step()
+        schedule.step()
+        optimizer.zero_grad()
+    return list(model.state_dict().values()), optimizer.state_dict()
+
+
+both_ways(lambda compiled: [train(make, compiled) for make in OPTIMIZERS])
