@@ -5,10 +5,10 @@ cd "$(dirname "$0")/.."
 
 # Name, Python, where torch comes from, and which. conda-forge has CPU builds; PyPI's are what users get.
 table="\
-2.5    3.10 conda pytorch=2.5.1=cpu*
+2.5    3.11 conda pytorch=2.5.1=cpu*
 2.7    3.11 conda pytorch=2.7.1=cpu*
-2.10   3.12 conda pytorch=2.10.0=cpu*
-2.13   3.11 conda pytorch=2.13.0=cpu*
+2.10   3.10 conda pytorch=2.10.0=cpu*
+2.13   3.12 conda pytorch=2.13.0=cpu*
 2.14   3.14 pip   torch==2.14.1
 newest 3.13 pip   torch"
 

@@ -53,6 +53,11 @@ def seed(number):
     random.seed(number)
 
 
+def dynamo_settings():
+    config = torch._dynamo.config
+    return {name: copy.copy(getattr(config, name)) for name in config._config}
+
+
 def streams():
     return torch.rand(1).item(), np.random.rand(), random.random()
 

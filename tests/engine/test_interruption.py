@@ -5,7 +5,7 @@ import threading
 
 import pytest
 import torch
-from harness import assert_same, native_copy, seed, streams
+from harness import assert_same, dynamo_settings, native_copy, seed, streams
 from torch import nn
 
 import torchweld
@@ -41,7 +41,7 @@ class Model(nn.Module):
 
 
 def settings():
-    return torch.is_grad_enabled(), torch._dynamo.config.save_config(), threading.active_count()
+    return torch.is_grad_enabled(), dynamo_settings(), threading.active_count()
 
 
 @pytest.mark.parametrize("stage", STAGES)

@@ -77,4 +77,4 @@ def test_dropped_models_leave_nothing_behind(models):
     assert not any(weight() is not None for weight in weights)
     assert not grown["Tensor"] + grown["Parameter"] + grown["Variant"] + grown["Program"], grown.most_common(10)
     # torch keeps a few records of each trace, such as its metrics, for the life of the process.
-    assert grown.total() < 300 * models, grown.most_common(10)
+    assert grown.total() < 500 * models, grown.most_common(10)

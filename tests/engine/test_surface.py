@@ -9,7 +9,7 @@ import weakref
 
 import pytest
 import torch
-from harness import Counting, agree, assert_one_graph, assert_same, native_copy, repairs_of, tensors
+from harness import Counting, agree, assert_one_graph, assert_same, dynamo_settings, native_copy, repairs_of, tensors
 from torch import nn
 
 import torchweld
@@ -203,10 +203,10 @@ def test_other_compiled_code_and_settings_are_left_alone():
     backend = Counting()
     stock = torch.compile(shared, backend=backend)
     stock(X)
-    before = backend.compiled, torch._dynamo.config.save_config(), shared.__code__
+    before = backend.compiled, dynamo_settings(), shared.__code__
     warm(torchweld.compile(shared, backend="eager"))
     stock(X)
-    assert (backend.compiled, torch._dynamo.config.save_config(), shared.__code__) == before
+    assert (backend.compiled, dynamo_settings(), shared.__code__) == before
 
 
 def test_survives_a_reset_of_dynamo(pair):

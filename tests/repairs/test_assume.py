@@ -92,3 +92,24 @@ def test_loop_over_the_experts_hit():
 
     calls = [*tensors((60, 4), rounds=3), (torch.ones(60, 4),), *tensors((60, 4), rounds=3)]
     assert_one_graph(agree(Experts, calls, train=True, backend="aot_eager"))
+
+
+def repeats(x):
+    for _ in range(x.sum().long().item() + 4):
+        x = x.sin()
+    return x
+
+
+def equals(x):
+    return x.sin() if x.sum().long().item() == 3 else x.cos()
+
+
+def counts(x):
+    for _ in range(len((x > 0).nonzero())):
+        x = x.sin()
+    return x * 2
+
+
+@pytest.mark.parametrize("program", [repeats, equals, counts])
+def test_a_number_that_the_trace_took_for_constant_is_tested_after_compiling(program):
+    agree(lambda: program, [(torch.ones(3) * sign,) for sign in (1, 1, 1, -1, 1)], backend="aot_eager")

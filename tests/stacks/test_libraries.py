@@ -29,8 +29,9 @@ def test_accelerate(job, ranks):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_lightning(job, ranks):
-    assert_compiled(job("lit", ranks=ranks), share=0.3)
+@pytest.mark.parametrize("compiled", ["module", "steps"])
+def test_lightning(job, compiled, ranks):
+    assert_compiled(job("lit", compiled, ranks=ranks), share=0.9 if compiled == "module" else 0.3)
 
 
 def test_diffusers(job):

@@ -4,6 +4,7 @@ import functools
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from types import CellType, CodeType, FunctionType
 from typing import Any
@@ -249,6 +250,19 @@ class Cursor:
         bound = ((symbol, node) for node in nodes for symbol in node.meta.get("unbacked_bindings") or ())
         return [(symbol, node) for symbol, node in bound if symbol.is_integer and shapes.replace(symbol) == symbol]
 
+    def fixed_integers(self) -> list[tuple[Any, torch.fx.Node, int]]:
+        """Each symbol that the graph reads from data and has come to treat as a constant."""
+        shapes, nodes = self._output.shape_env, self._output.root_tracer.graph.nodes
+        bound = ((symbol, node) for node in nodes for symbol in node.meta.get("unbacked_bindings") or ())
+        return [(symbol, node, int(value)) for symbol, node in bound if (value := shapes.replace(symbol)).is_Integer]
+
+    def guard_missing_gradient(self, tensor: Value) -> None:
+        """Older releases take an input's ``.grad`` for None on every call, if it was None in the trace."""
+        if is_tensor(tensor) and (origin := self._origin(tensor)) is not None:
+            with suppress(Exception):
+                if self.reader(origin)(self._scope).grad is None:
+                    self.attribute_of(origin, "grad", None)
+
     def assume(self, symbol: Any, value: Any, at_least: int | None) -> None:
         assert_in_graph(self._output.shape_env, sympy.Ge(symbol, at_least) if at_least else sympy.Eq(symbol, value))
 
@@ -257,6 +271,8 @@ class Cursor:
         if self._is_untouched(value):
             return value._cache.value
         fields = vars(_unwrapped(value))
+        if type(_unwrapped(value)).__name__ == "LoggingLoggerVariable" and "value" not in fields and value.source:
+            return self.reader(value.source)(self._scope)
         return fields.get("value", fields.get("fn"))
 
     def pinned(self, value: Value) -> Any:

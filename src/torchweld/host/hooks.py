@@ -234,6 +234,8 @@ class Hooks:
 
     def _attribute(self, load: Any, tx: Any, name: Any) -> Any:
         if self._is_ours(tx):
+            if getattr(name, "argval", name) == "grad":
+                self.cursor(tx).guard_missing_gradient(tx.stack[-1])
             result = self._ask("attribute", self.cursor(tx), tx.stack[-1], getattr(name, "argval", name))
             if result is not None:
                 tx.stack[-1] = result

@@ -11,7 +11,7 @@ from torchweld.causes import Cause
 from torchweld.host.attempts import symbols_named_by
 from torchweld.host.cursor import Cursor, Declined, Value
 from torchweld.host.places import Frame, frame_of
-from torchweld.host.tensors import require
+from torchweld.host.tensors import KEEPS_ASSERTIONS, require
 from torchweld.plan.entry import Entry, Site
 from torchweld.repairs.base import Attempt, Obstacle, Repair, in_backward, where
 from torchweld.source.definition import definition_of, site_of
@@ -35,6 +35,8 @@ class Assume(Repair):
         super().__init__(attempt)
         self._sites: dict[str, Site | None] = {}
         """Where each data-dependent integer is read."""
+        self._fixed: list[tuple[Node, int, Entry]] = []
+        """The reads whose assumed value must be tested by tensor operators."""
 
     @classmethod
     def propose(cls, obstacle: Obstacle) -> Iterator[Entry]:
@@ -150,6 +152,14 @@ class Assume(Repair):
             cursor.assume(symbol, value, at_least=2 if entry.get("known") == "plural" and value >= 2 else None)
             self.attempt.guesses[symbol.name] = entry
             self.attempt.record(entry, frame, "the backend must know more about a size that depends on data", _ACTION)
+        for symbol, node, value in () if KEEPS_ASSERTIONS else cursor.fixed_integers():
+            if (guess := self.attempt.guesses.get(symbol.name)) is None:
+                continue
+            if node.target != "item":
+                self.attempt.memory.refused.add((self.name, guess.site))
+                self.attempt.declined = guess, "this release of torch would not test the assumption"
+                raise Declined(self.attempt.declined[1])
+            self._fixed.append((node, value, guess))
 
     def backend_failed(self, error: BaseException) -> Iterator[Entry]:
         for site in dict.fromkeys(self._sites.get(name) for name in symbols_named_by(error)):
@@ -158,6 +168,8 @@ class Assume(Repair):
 
     def _may(self, cursor: Cursor, site: Any) -> bool:
         attempt = self.attempt
+        if cursor.in_subgraph and not KEEPS_ASSERTIONS:
+            return False
         return attempt.may(self.name, site) and not (attempt.runs_only_once or attempt.loops or in_backward(cursor))
 
     def prepare(self, graph: GraphModule) -> None:
@@ -166,11 +178,26 @@ class Assume(Repair):
         for node in list(graph.graph.nodes):
             if node.meta.get(_STATUS):
                 status = node
-            elif status is not None and node.op == "output":
+            elif node.op == "output" and (status := self._with_fixed_numbers(graph, node, status)) is not None:
                 node.args = ((*node.args[0], status),)
             elif status is not None:
                 _disarm(graph, node, status)
         graph.recompile()
+
+    def _with_fixed_numbers(self, graph: GraphModule, output: Node, status: Node | None) -> Node | None:
+        def add(before: Node, function: Any, *operands: Any) -> Node:
+            with graph.graph.inserting_before(before):
+                node = graph.graph.call_function(function, operands)
+            examples = (part.meta["example_value"] if isinstance(part, Node) else part for part in operands)
+            node.meta["example_value"] = function(*examples)
+            return node
+
+        for read, value, entry in self._fixed:
+            failed = add(read, torch.ne, add(read, torch.reshape, read.args[0], ()), value)
+            own = add(read, torch.mul, failed, FIRST_STATUS - len(self.attempt.branches))
+            self.attempt.status = status = own if status is None else add(output, torch.maximum, status, own)
+            self.attempt.branches.append(entry)
+        return status
 
 
 def _for_the_backend(site: Site | None) -> list[Entry]:

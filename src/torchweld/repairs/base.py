@@ -15,6 +15,8 @@ from torchweld.observe.snapshot import Change
 from torchweld.plan.entry import Entry, Site
 from torchweld.source.definition import site_of
 
+_DELIBERATE = r"(compiler|_dynamo)\.(disable|graph_break)|skip function graph_break"
+
 
 class Miss(Exception):
     """Something that a variant relies on does not hold for this call. Eager answers instead."""
@@ -40,7 +42,7 @@ class Obstacle:
     @property
     def is_deliberate(self) -> bool:
         """The code asked not to be compiled."""
-        return bool(re.search(r"(compiler|_dynamo)\.(disable|graph_break)", self.detail.partition("Hint:")[0]))
+        return bool(re.search(_DELIBERATE, self.detail.partition("Hint:")[0]))
 
     @property
     def frame(self) -> Frame | None:

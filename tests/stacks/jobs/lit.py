@@ -1,6 +1,7 @@
-"""Lightning, with the whole LightningModule compiled and self.log in its steps."""
+"""Lightning, with self.log in its steps. The argument says whether the module or the steps are compiled."""
 
 import os
+import sys
 
 import lightning
 import torch
@@ -20,7 +21,7 @@ class Model(lightning.LightningModule):
         return self.layers(x)
 
     def training_step(self, batch, index):
-        loss = nn.functional.mse_loss(self.layers(batch[0]), batch[1])
+        loss = nn.functional.mse_loss(self(batch[0]), batch[1])
         self.log("loss", loss, on_step=True, on_epoch=True, sync_dist=True)
         return loss
 
@@ -52,7 +53,12 @@ def work(compiled):
         enable_progress_bar=False,
         default_root_dir=f"run-{compiled}",
     )
-    trainer.fit(torch.compile(model, backend=BACKEND) if compiled else model, loader, loader)
+    if compiled and sys.argv[1] == "module":
+        model = torch.compile(model, backend=BACKEND)
+    elif compiled:
+        model.training_step = torch.compile(model.training_step, backend=BACKEND)
+        model.validation_step = torch.compile(model.validation_step, backend=BACKEND)
+    trainer.fit(model, loader, loader)
     trainer.strategy.barrier()
     saved = torch.load(trainer.checkpoint_callback.best_model_path)["state_dict"]
     return record.seen, list(saved), list(saved.values()), list(model.state_dict().values())
