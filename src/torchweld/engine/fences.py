@@ -120,7 +120,8 @@ class Fences:
         if type(callee) is partial:
             return partial(self.enter(callee.func), *callee.args, **callee.keywords)
         function = _function_of(callee)
-        return callee if function is None else partial(self._call, callee, function)
+        # A log record names the frame that called the logger.
+        return callee if function is None or function.__module__ == "logging" else partial(self._call, callee, function)
 
     def _call(self, callee: Any, function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
         owner = _owner_of(callee, args)
