@@ -4,6 +4,8 @@ Importing this package does not import torch, so that reading a log stays quick.
 """
 
 import importlib
+import sys
+import warnings
 from typing import TYPE_CHECKING, Any
 
 import torchweld.report as _report_package  # noqa: F401  Imported first, so that the function below keeps the name.
@@ -37,6 +39,17 @@ def __getattr__(name: str) -> Any:
 
     # Some of torch's modules draw from this stream as they load, and the program may have seeded it.
     state = random.getstate()
-    globals()[name] = getattr(importlib.import_module(f"torchweld.{_HOMES[name]}"), name)
-    random.setstate(state)
+    try:
+        globals()[name] = getattr(importlib.import_module(f"torchweld.{_HOMES[name]}"), name)
+    except (ImportError, AttributeError) as error:
+        if name not in ("compile", "freeze") or "torch" not in sys.modules:
+            raise
+        warnings.warn(f"torchweld cannot load on this torch, so all runs in eager ({error})", RuntimeWarning, 2)
+        globals().update(compile=_unchanged, freeze=lambda compiled: None)
+    finally:
+        random.setstate(state)
     return globals()[name]
+
+
+def _unchanged(model: Any = None, **options: Any) -> Any:
+    return _unchanged if model is None else model

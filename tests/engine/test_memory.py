@@ -29,11 +29,9 @@ class Model(nn.Module):
 
 
 @pytest.fixture(autouse=True)
-def without_logs():
+def without_logs(monkeypatch):
     """pytest keeps every record."""
-    logging.disable()
-    yield
-    logging.disable(logging.NOTSET)
+    monkeypatch.setattr(logging.Logger, "handle", lambda logger, record: None)
 
 
 def census():

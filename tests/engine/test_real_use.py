@@ -1,6 +1,7 @@
 """Kinds of code that training stacks and servers bring, each in its smallest form."""
 
 import inspect
+import logging
 import threading
 
 import pytest
@@ -118,3 +119,41 @@ def test_a_tensor_at_a_static_address_is_written_once_a_call():
             return self.total.add_(x).sin()
 
     assert_one_graph(agree(Accumulates, tensors((3,), rounds=4), backend="aot_eager"))
+
+
+def test_a_fenced_log_call_names_the_users_line(caplog):
+    def program(x):
+        y = x.sin().cos().exp()
+        logging.getLogger("fenced").warning("%s", next(numbers), extra={"rows": y})
+        return y.sin().cos().exp()
+
+    numbers = (n for n in range(9))
+    compiled = torchweld.compile(program, backend="eager")
+    for _ in range(4):
+        compiled(torch.ones(2))
+    assert "fence" in repairs_of(compiled)
+    assert [record.funcName for record in caplog.records if record.name == "fenced"] == ["program"] * 4
+
+
+def unfreeze(layer):
+    layer.requires_grad_(True)
+
+
+def widen(layer):
+    layer.weight.data, layer.bias.data = torch.ones(6, 4), torch.ones(6)
+
+
+@pytest.mark.parametrize("change", [unfreeze, widen])
+def test_a_weight_may_change_in_place_after_compiling(change):
+    def train(compiler):
+        seed(0)
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4).requires_grad_(False))
+        compiled, seen = compiler(lambda x: model(x).view(-1, model[1].weight.shape[0]).sum(1)), []
+        for step in range(7):
+            if step == 4:
+                change(model[1])
+            seen.append(compiled(torch.ones(2, 4)))
+            seen[-1].sum().backward()
+        return seen, [parameter.grad for parameter in model.parameters()]
+
+    assert_same(train(lambda program: torchweld.compile(program, backend="aot_eager")), train(lambda program: program))

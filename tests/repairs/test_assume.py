@@ -2,6 +2,7 @@ import pytest
 import torch
 from harness import agree, assert_one_graph, repairs_of, tensors
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from torchweld.engine.api import summarize
 
@@ -94,22 +95,47 @@ def test_loop_over_the_experts_hit():
     assert_one_graph(agree(Experts, calls, train=True, backend="aot_eager"))
 
 
-def repeats(x):
-    for _ in range(x.sum().long().item() + 4):
-        x = x.sin()
-    return x
+NUMBERS = {
+    "item": lambda x: (x > 0).sum().item(),
+    "nonzero": lambda x: len((x > 0).nonzero()),
+    "where": lambda x: torch.where(x > 0)[0].numel(),
+    "mask": lambda x: x[x > 0].shape[0],
+    "unique": lambda x: len(x.relu().unique(return_counts=True)[0]),
+}
 
 
-def equals(x):
-    return x.sin() if x.sum().long().item() == 3 else x.cos()
-
-
-def counts(x):
-    for _ in range(len((x > 0).nonzero())):
+def repeats(x, number):
+    for _ in range(number):
         x = x.sin()
     return x * 2
 
 
-@pytest.mark.parametrize("program", [repeats, equals, counts])
-def test_a_number_that_the_trace_took_for_constant_is_tested_after_compiling(program):
-    agree(lambda: program, [(torch.ones(3) * sign,) for sign in (1, 1, 1, -1, 1)], backend="aot_eager")
+USES = {
+    "repeats": repeats,
+    "equals": lambda x, number: x.sin() if number == 3 else x.cos(),
+    "exceeds": lambda x, number: x.sin() if number > 2 else x.cos(),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("source", NUMBERS)
+def test_a_number_from_data_is_still_tested_after_compiling(source, use):
+    read, apply = NUMBERS[source], USES[use]
+    calls = [(torch.tensor([1.0, 2.0, 3.0]) * sign,) for sign in (1, 1, 1, -1)]
+    agree(lambda: lambda x: apply(x, read(x)), calls, backend="aot_eager")
+
+
+def test_a_size_from_data_is_still_tested_under_a_checkpoint():
+    def block(x):
+        return repeats(x, NUMBERS["nonzero"](x))
+
+    calls = [(torch.ones(3).mul(sign).requires_grad_(),) for sign in (1, 1, 1, -1)]
+    agree(lambda: lambda x: checkpoint(block, x, use_reentrant=False), calls, train=True, backend="aot_eager")
+
+
+def test_a_size_from_data_is_still_compared_with_a_symbolic_size():
+    def program(x):
+        return x.sin() if len((x > 0).nonzero()) == len(x) else x.cos()
+
+    calls = [(torch.ones(size) * sign,) for size, sign in [(3, 1), (3, 1), (4, 1), (4, 1), (5, 1), (5, -1)]]
+    agree(lambda: program, calls, backend="aot_eager", dynamic=True)

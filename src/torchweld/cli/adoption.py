@@ -62,9 +62,13 @@ class Adoption:
     def _adopt(self) -> None:
         # The script may have seeded this stream already, and some of the engine's imports draw from it.
         state = random.getstate()
-        from torchweld.engine.api import adopt_torch_compile, watchers
-
-        random.setstate(state)
+        try:
+            from torchweld.engine.api import adopt_torch_compile, watchers
+        except (ImportError, AttributeError) as error:
+            print(f"torchweld: cannot load on this torch, so torch.compile stays as it is ({error})", file=sys.stderr)
+            return
+        finally:
+            random.setstate(state)
         if self._watcher is not None:
             watchers.append(self._watcher)
         self.summaries = self._adopted.enter_context(adopt_torch_compile(self._plan))

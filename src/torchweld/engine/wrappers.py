@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from types import MethodType
@@ -12,6 +13,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from torchweld.engine.program import Program, Settings
+from torchweld.host import support
 
 _PREFIX = "_orig_mod."
 _PROGRAM = "_torchweld_program"
@@ -25,8 +27,18 @@ def name_of(program: Any) -> str:
     return str(getattr(named, "__qualname__", type(program).__name__)).replace(".<locals>", "")
 
 
+def _new_program(name: str, settings: Settings) -> Program:
+    program = Program(name, settings)
+    if reason := support.why_unusable():
+        program.disabled = True
+        warnings.warn(f"torchweld runs {name} in eager, as {reason}", RuntimeWarning, stacklevel=2)
+    if note := reason or support.what_is_lost():
+        program.context.ledger.notes[note] = None
+    return program
+
+
 def weld_function(function: Callable[..., Any], settings: Settings) -> Callable[..., Any]:
-    program = Program(name_of(function), settings)
+    program = _new_program(name_of(function), settings)
 
     @functools.wraps(function, updated=())
     def welded(*args: Any, **kwargs: Any) -> Any:
@@ -140,7 +152,7 @@ def weld_module(module: torch.nn.Module, settings: Settings) -> Any:
     welded: Any = object.__new__(cls)
     object.__setattr__(welded, "__dict__", module.__dict__)
     object.__setattr__(welded, "_torchweld_original", module)
-    object.__setattr__(welded, _PROGRAM, Program(base.__name__, settings))
+    object.__setattr__(welded, _PROGRAM, _new_program(base.__name__, settings))
     object.__setattr__(welded, "_torchweld_forward", None)
     return welded
 

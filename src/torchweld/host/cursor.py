@@ -1,6 +1,7 @@
 """What a repair may see and do at the instruction that Dynamo is tracing."""
 
 import functools
+import inspect
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -253,8 +254,12 @@ class Cursor:
     def fixed_integers(self) -> list[tuple[Any, torch.fx.Node, int]]:
         """Each symbol that the graph reads from data and has come to treat as a constant."""
         shapes, nodes = self._output.shape_env, self._output.root_tracer.graph.nodes
-        bound = ((symbol, node) for node in nodes for symbol in node.meta.get("unbacked_bindings") or ())
+        bound = [(symbol, node) for node in nodes for symbol in node.meta.get("unbacked_bindings") or ()]
+        bound += [(symbol, node) for symbol, node in self.oracle.origins.items() if not self.is_outermost(node)]
         return [(symbol, node, int(value)) for symbol, node in bound if (value := shapes.replace(symbol)).is_Integer]
+
+    def is_outermost(self, node: torch.fx.Node) -> bool:
+        return node.graph is self._output.root_tracer.graph
 
     def guard_missing_gradient(self, tensor: Value) -> None:
         """Older releases take an input's ``.grad`` for None on every call, if it was None in the trace."""
@@ -262,6 +267,16 @@ class Cursor:
             with suppress(Exception):
                 if self.reader(origin)(self._scope).grad is None:
                     self.attribute_of(origin, "grad", None)
+
+    def class_constant(self, owner: Value, name: str) -> Value | None:
+        """A number or a string on a class, with the guard that older releases leave out."""
+        if type(_unwrapped(owner)) is not variables.UserDefinedClassVariable or name.startswith("__"):
+            return None
+        cls, origin = self.peek(owner), self._origin(owner)
+        found = inspect.getattr_static(cls, name, self)
+        if origin is None or type(found) not in (int, float, bool, str, type(None)) or self.changes([id(cls)]):
+            return None
+        return self.attribute_of(origin, name, found)
 
     def assume(self, symbol: Any, value: Any, at_least: int | None) -> None:
         assert_in_graph(self._output.shape_env, sympy.Ge(symbol, at_least) if at_least else sympy.Eq(symbol, value))
@@ -562,6 +577,17 @@ def _is_written(fake: torch.Tensor) -> bool:
 
 def _is_simple(value: Any) -> bool:
     return type(value) in (int, float, bool, str, list, tuple, dict, torch.Size, torch.dtype, torch.device, type(None))
+
+
+def size_that_is(symbol: Any, node: torch.fx.Node) -> tuple[int | None, int] | None:
+    """Which of a node's results, if it has several, and which dimension of it."""
+    example = node.meta["example_value"]
+    results = list(enumerate(example)) if isinstance(example, (tuple, list)) else [(None, example)]
+    for index, result in results:
+        for dim, size in enumerate(result.shape if isinstance(result, torch.Tensor) else ()):
+            if isinstance(size, torch.SymInt) and size.node._expr == symbol:
+                return index, dim
+    return None
 
 
 def assert_in_graph(shapes: Any, fact: Any) -> None:

@@ -24,6 +24,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, S
 from torchweld.host.cursor import Cursor, Scope, Value, assert_in_graph, is_tensor, source_name, symbolic_integer
 from torchweld.host.oracle import Oracle
 from torchweld.host.places import FRAMES, Frame, is_optimizer_machinery
+from torchweld.host.tensors import RELEASE
 
 ENTRY_FILE = "<torchweld entry>"
 
@@ -132,10 +133,9 @@ class Hooks:
                 return result
         return None
 
-    @contextmanager
-    def installed(self) -> Iterator[None]:
+    def points(self) -> list[tuple[Any, str, Callable[..., Any]]]:
         translator = symbolic_convert.InstructionTranslatorBase
-        points: list[tuple[Any, str, Callable[..., Any]]] = [
+        return [
             (translator, "step", self._step),
             (translator, "exception_handler", self._program_raises),
             (translator, "call_function", self._call),
@@ -147,6 +147,7 @@ class Hooks:
             (VariableBuilder, "wrap_module", _sharded_module),
             # A tensor at a guarded address would be built into the graph, where no trial could take a write back.
             (builders, "get_static_address_type", lambda ask, tensor: ask(tensor) and "unguarded"),
+            *[(torch._C._dynamo.guards.GuardManager, "dict_getitem_manager", _mutable_item)] * (RELEASE < (2, 10)),
             (trace_rules, "check_file", _skips_file),
             (SubgraphTracer, "create_node", self._new_node),
             (SideEffects, "check_allowed_side_effect", self._side_effect),
@@ -154,8 +155,11 @@ class Hooks:
             (SideEffects, "cls_supports_mutation_side_effects", lambda ask, cls: cls is SimpleNamespace or ask(cls)),
             (user_defined, "is_standard_setattr", lambda ask, slot: slot is SimpleNamespace.__setattr__ or ask(slot)),
         ]
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for owner, name, replacement in points:
+            for owner, name, replacement in self.points():
                 # Where a hook has moved, its repairs never act, and their sites are fenced.
                 if hasattr(owner, name):
                     stack.enter_context(patched(owner, name, replacement))
@@ -201,6 +205,9 @@ class Hooks:
         elif name in ("BEFORE_WITH", "SETUP_WITH"):
             if (manager := self._ask("context", self.cursor(tx), stack[-1])) is not None:
                 stack[-1] = manager
+        elif name == "LOAD_SPECIAL" and instruction.arg == _EXIT:
+            if (manager := self._ask("context", self.cursor(tx), stack[-1])) is not None:
+                stack[-2:] = [manager, manager]
         elif name == "BINARY_SUBSCR" or (name == "BINARY_OP" and instruction.argval == _SUBSCRIPT):
             if (item := self._ask("subscript", self.cursor(tx), stack[-2], stack[-1])) is not None:
                 stack[-2:] = [item]
@@ -234,9 +241,12 @@ class Hooks:
 
     def _attribute(self, load: Any, tx: Any, name: Any) -> Any:
         if self._is_ours(tx):
-            if getattr(name, "argval", name) == "grad":
-                self.cursor(tx).guard_missing_gradient(tx.stack[-1])
-            result = self._ask("attribute", self.cursor(tx), tx.stack[-1], getattr(name, "argval", name))
+            cursor, receiver, attribute = self.cursor(tx), tx.stack[-1], getattr(name, "argval", name)
+            result = self._ask("attribute", cursor, receiver, attribute)
+            if result is None and RELEASE < (2, 10):
+                if attribute == "grad":
+                    cursor.guard_missing_gradient(receiver)
+                result = cursor.class_constant(receiver, attribute)
             if result is not None:
                 tx.stack[-1] = result
                 return None
@@ -296,6 +306,13 @@ def _skips_file(check: Any, file: Any, *rest: Any, **options: Any) -> Any:
     return type(result)(False, "inlined by torchweld") if file and is_optimizer_machinery(file) else result
 
 
+def _mutable_item(make: Any, *args: Any, **options: Any) -> Any:
+    """Older releases skip a tensor's guards while its dict is unchanged, and so miss a weight that is unfrozen."""
+    if isinstance(options.get("example_value"), torch.Tensor):
+        options["example_value"] = object()
+    return make(*args, **options)
+
+
 def _has_truth(value: Any) -> bool:
     return any(inspect.isfunction(getattr(type(value), name, None)) for name in ("__bool__", "__len__"))
 
@@ -313,6 +330,8 @@ def _sharded_module(wrap: Any, builder: Any, module: torch.nn.Module) -> Value:
 
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_EXIT = 1
+"""From Python 3.14 on, ``with`` copies its manager and then looks up this special method."""
 _SUBSCRIPT = 26
 """The operand of BINARY_OP that stands for indexing from Python 3.14 on."""
 

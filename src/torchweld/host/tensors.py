@@ -15,7 +15,8 @@ flatten = _pytree.tree_flatten
 unflatten = _pytree.tree_unflatten
 TreeSpec = _pytree.TreeSpec
 require = torch._check
-KEEPS_ASSERTIONS = tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 10)
+RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
+KEEPS_ASSERTIONS = RELEASE >= (2, 10)
 """Older releases compile an assertion away if it stands in a subgraph, or has fixed its symbol's value."""
 dispatch_modes_active: Callable[[], int] = torch._C._len_torch_dispatch_stack
 without_dispatch_modes = _disable_current_modes

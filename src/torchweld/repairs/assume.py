@@ -1,7 +1,8 @@
 """assume: compile the path that this call takes, and test in the graph that later calls take it too."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch.fx import GraphModule, Node
 
 from torchweld.causes import Cause
 from torchweld.host.attempts import symbols_named_by
-from torchweld.host.cursor import Cursor, Declined, Value
+from torchweld.host.cursor import Cursor, Declined, Value, size_that_is
 from torchweld.host.places import Frame, frame_of
 from torchweld.host.tensors import KEEPS_ASSERTIONS, require
 from torchweld.plan.entry import Entry, Site
@@ -22,6 +23,7 @@ FIRST_STATUS = 1 << 30
 
 _STATUS = "torchweld_status"
 _MOST_BRANCHES = 512
+_HOLDS_SIZES = (torch.Tensor, tuple, list)
 _INDEXING = ("index", "gather", "scatter", "getitem", "setitem", "take", "put", "nll_loss", "cross_entropy")
 _INDEXING_BY_FIRST = ("embedding", "one_hot", "bincount")
 _DIVIDING = ("div", "mod", "remainder")
@@ -35,7 +37,7 @@ class Assume(Repair):
         super().__init__(attempt)
         self._sites: dict[str, Site | None] = {}
         """Where each data-dependent integer is read."""
-        self._fixed: list[tuple[Node, int, Entry]] = []
+        self._fixed: list[tuple[Node, tuple[int | None, int] | None, int, Entry]] = []
         """The reads whose assumed value must be tested by tensor operators."""
 
     @classmethod
@@ -152,14 +154,16 @@ class Assume(Repair):
             cursor.assume(symbol, value, at_least=2 if entry.get("known") == "plural" and value >= 2 else None)
             self.attempt.guesses[symbol.name] = entry
             self.attempt.record(entry, frame, "the backend must know more about a size that depends on data", _ACTION)
-        for symbol, node, value in () if KEEPS_ASSERTIONS else cursor.fixed_integers():
-            if (guess := self.attempt.guesses.get(symbol.name)) is None:
+        for symbol, node, value in cursor.fixed_integers():
+            guess = self.attempt.guesses.get(symbol.name)
+            if guess is None or (KEEPS_ASSERTIONS and not isinstance(node.meta["example_value"], _HOLDS_SIZES)):
                 continue
-            if node.target != "item":
+            place = size_that_is(symbol, node)
+            if not cursor.is_outermost(node) or (place is None and node.target != "item"):
                 self.attempt.memory.refused.add((self.name, guess.site))
-                self.attempt.declined = guess, "this release of torch would not test the assumption"
+                self.attempt.declined = guess, "the compiled graph would not test the assumption"
                 raise Declined(self.attempt.declined[1])
-            self._fixed.append((node, value, guess))
+            self._fixed.append((node, place, value, guess))
 
     def backend_failed(self, error: BaseException) -> Iterator[Entry]:
         for site in dict.fromkeys(self._sites.get(name) for name in symbols_named_by(error)):
@@ -185,19 +189,34 @@ class Assume(Repair):
         graph.recompile()
 
     def _with_fixed_numbers(self, graph: GraphModule, output: Node, status: Node | None) -> Node | None:
-        def add(before: Node, function: Any, *operands: Any) -> Node:
-            with graph.graph.inserting_before(before):
-                node = graph.graph.call_function(function, operands)
-            examples = (part.meta["example_value"] if isinstance(part, Node) else part for part in operands)
-            node.meta["example_value"] = function(*examples)
-            return node
-
-        for read, value, entry in self._fixed:
-            failed = add(read, torch.ne, add(read, torch.reshape, read.args[0], ()), value)
-            own = add(read, torch.mul, failed, FIRST_STATUS - len(self.attempt.branches))
-            self.attempt.status = status = own if status is None else add(output, torch.maximum, status, own)
+        """AOTAutograd takes a size that the trace has fixed for a constant, and drops the assertion on it."""
+        for read, place, value, entry in self._fixed:
+            add = partial(_add_before, graph, read if place is None else read.next)
+            failed = add(torch.any, add(torch.ne, _as_tensor(add, read, place), value))
+            own = add(torch.mul, failed, FIRST_STATUS - len(self.attempt.branches))
+            status = own if status is None else _add_before(graph, output, torch.maximum, status, own)
+            self.attempt.status = status
             self.attempt.branches.append(entry)
         return status
+
+
+def _add_before(graph: GraphModule, before: Node, function: Any, *operands: Any) -> Node:
+    with graph.graph.inserting_before(before):
+        node = graph.graph.call_function(function, operands)
+    node.meta["example_value"] = function(*(o.meta["example_value"] if isinstance(o, Node) else o for o in operands))
+    node.meta["stack_trace"] = before.meta.get("stack_trace")
+    return node
+
+
+def _as_tensor(add: Callable[..., Node], read: Node, place: tuple[int | None, int] | None) -> Any:
+    """The number that ``read`` takes from data, by operators that no compiler can answer from sizes."""
+    if place is None:
+        return read.args[0]
+    if getattr(read.target, "__name__", read.target) in ("nonzero", "argwhere", "where") and read.args:
+        return add(torch.count_nonzero, read.args[0])
+    result = read if place[0] is None else add(operator.getitem, read, place[0])
+    everywhere = add(torch.logical_or, add(torch.eq, result, result), add(torch.ne, result, result))
+    return add(torch.sum, everywhere, place[1])
 
 
 def _for_the_backend(site: Site | None) -> list[Entry]:
