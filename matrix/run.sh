@@ -44,7 +44,7 @@ for name in ${ROWS:-$(cut -d' ' -f1 <<<"$table")}; do
     title=$("$prefix/bin/python" -c 'import importlib.metadata as m, platform
 print("torch", m.version("torch"), "on Python", platform.python_version())')
     echo "$title"
-    PATH=$prefix/bin:$PATH python -m pytest -q -rfEs --disable-warnings "${core[@]}" "$@" |
+    PATH=$prefix/bin:$PATH python -m pytest -q -rfEsx --disable-warnings "${core[@]}" "$@" |
         tee "$prefix/tests.log" || status=1
     results+=("$title: $(tail -1 "$prefix/tests.log")")
 done

@@ -305,3 +305,31 @@ def test_program_that_fits_only_when_compiled_runs_unchecked():
     compiled = torchweld.compile(program, backend=fusing)
     assert_same(warm(compiled, X[0]), (X[0][:, None] + X[0][None, :]).sin())
     assert "eager runs out of memory" in summarize(compiled).unchecked[0]
+
+
+def test_memory_that_is_left_unwritten_is_not_compared():
+    def program(x):
+        table = torch.empty(3, *x.shape)
+        table[0] = x.sin().cos()
+        return table
+
+    compiled = torchweld.compile(program, backend="eager")
+    for turn in range(5):
+        torch.full((3, 64), float(turn))
+        x = torch.randn(64)
+        torch.testing.assert_close(compiled(x)[0], program(x)[0])
+    assert not torchweld.report(compiled).to_dict()["findings"]
+
+
+def test_a_slow_symbolic_compile_is_put_off_until_many_sizes_have_come(monkeypatch):
+    monkeypatch.setattr("torchweld.engine.search.usual_seconds", lambda graph: -1.0)
+    compiled = torchweld.compile(lambda x: x.reshape(-1, 2).sin().sum(0), backend="aot_eager")
+
+    def variants_after(*sizes):
+        for size in sizes:
+            x = torch.randn(size)
+            torch.testing.assert_close(compiled(x), x.reshape(-1, 2).sin().sum(0))
+        return torchweld.report(compiled).to_dict()["variants"]
+
+    assert variants_after(4, 6, 8) == 3 and "several times as long" in str(torchweld.report(compiled))
+    assert variants_after(*range(10, 40, 2)) == 6

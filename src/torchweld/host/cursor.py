@@ -251,12 +251,20 @@ class Cursor:
         bound = ((symbol, node) for node in nodes for symbol in node.meta.get("unbacked_bindings") or ())
         return [(symbol, node) for symbol, node in bound if symbol.is_integer and shapes.replace(symbol) == symbol]
 
-    def fixed_integers(self) -> list[tuple[Any, torch.fx.Node, int]]:
-        """Each symbol that the graph reads from data and has come to treat as a constant."""
+    def fixed_integers(self) -> list[tuple[Any, torch.fx.Node, int | torch.fx.Node | None]]:
+        """Each symbol that the graph reads from data and has come to treat as another number, with that number."""
         shapes, nodes = self._output.shape_env, self._output.root_tracer.graph.nodes
         bound = [(symbol, node) for node in nodes for symbol in node.meta.get("unbacked_bindings") or ()]
         bound += [(symbol, node) for symbol, node in self.oracle.origins.items() if not self.is_outermost(node)]
-        return [(symbol, node, int(value)) for symbol, node in bound if (value := shapes.replace(symbol)).is_Integer]
+
+        def number_for(symbol: Any) -> int | torch.fx.Node | None:
+            if (value := shapes.replace(symbol)).is_Integer:
+                return int(value)
+            numbers = ((n, n.meta.get("example_value")) for n in nodes)
+            equal = ((n, e) for n, e in numbers if isinstance(e, torch.SymInt) and e.node.expr == value)
+            return next((n for n, e in equal if symbol not in e.node._expr.free_symbols), None)
+
+        return [(s, node, number_for(s)) for s, node in bound if s.is_integer and shapes.replace(s) != s]
 
     def is_outermost(self, node: torch.fx.Node) -> bool:
         return node.graph is self._output.root_tracer.graph
@@ -432,6 +440,11 @@ class Cursor:
             return False
         return isinstance(value, SymNodeVariable) and isinstance(self.example(value), torch.SymInt)
 
+    def sources_of(self, number: Value) -> set[str]:
+        """The names of the attributes that a symbolic number is computed from."""
+        origins, symbols = self._output.shape_env.var_to_sources, self.example(number).node.expr.free_symbols
+        return {source_name(origin).rpartition(".")[2] for symbol in symbols for origin in origins.get(symbol, ())}
+
     def comes_from_data(self, value: Value) -> bool:
         """A number that was read from a tensor."""
         return self.kind(value) == "symbol" and bool(free_unbacked_symbols(self.example(value)))
@@ -472,6 +485,10 @@ class Cursor:
 
     def _inputs(self) -> list[torch.fx.Node]:
         return self._output.root_tracer.graph.find_nodes(op="placeholder")
+
+    def python_draws(self) -> int:
+        """How many calls of ``random`` Dynamo will itself repeat before the graph."""
+        return len(self._output.random_calls)
 
     def draws_from(self, streams: Iterable[str]) -> bool:
         """Whether the trace so far draws from any of these random streams."""

@@ -37,7 +37,7 @@ class Assume(Repair):
         super().__init__(attempt)
         self._sites: dict[str, Site | None] = {}
         """Where each data-dependent integer is read."""
-        self._fixed: list[tuple[Node, tuple[int | None, int] | None, int, Entry]] = []
+        self._fixed: list[tuple[Node, tuple[int | None, int] | None, int | Node, Entry]] = []
         """The reads whose assumed value must be tested by tensor operators."""
 
     @classmethod
@@ -159,7 +159,7 @@ class Assume(Repair):
             if guess is None or (KEEPS_ASSERTIONS and not isinstance(node.meta["example_value"], _HOLDS_SIZES)):
                 continue
             place = size_that_is(symbol, node)
-            if not cursor.is_outermost(node) or (place is None and node.target != "item"):
+            if value is None or not cursor.is_outermost(node) or (place is None and node.target != "item"):
                 self.attempt.memory.refused.add((self.name, guess.site))
                 self.attempt.declined = guess, "the compiled graph would not test the assumption"
                 raise Declined(self.attempt.declined[1])
@@ -191,10 +191,11 @@ class Assume(Repair):
     def _with_fixed_numbers(self, graph: GraphModule, output: Node, status: Node | None) -> Node | None:
         """AOTAutograd takes a size that the trace has fixed for a constant, and drops the assertion on it."""
         for read, place, value, entry in self._fixed:
-            add = partial(_add_before, graph, read if place is None else read.next)
-            failed = add(torch.any, add(torch.ne, _as_tensor(add, read, place), value))
+            number = _as_tensor(partial(_add_before, graph, read.next), read, place)
+            add = partial(_add_before, graph, output)
+            failed = add(torch.any, add(torch.ne, number, value))
             own = add(torch.mul, failed, FIRST_STATUS - len(self.attempt.branches))
-            status = own if status is None else _add_before(graph, output, torch.maximum, status, own)
+            status = own if status is None else add(torch.maximum, status, own)
             self.attempt.status = status
             self.attempt.branches.append(entry)
         return status
@@ -211,7 +212,7 @@ def _add_before(graph: GraphModule, before: Node, function: Any, *operands: Any)
 def _as_tensor(add: Callable[..., Node], read: Node, place: tuple[int | None, int] | None) -> Any:
     """The number that ``read`` takes from data, by operators that no compiler can answer from sizes."""
     if place is None:
-        return read.args[0]
+        return add(torch.clone, read.args[0])
     if getattr(read.target, "__name__", read.target) in ("nonzero", "argwhere", "where") and read.args:
         return add(torch.count_nonzero, read.args[0])
     result = read if place[0] is None else add(operator.getitem, read, place[0])

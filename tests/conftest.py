@@ -1,0 +1,62 @@
+"""What is compiled less well on an older torch or Python. Such a test still runs, and must still equal eager."""
+
+import sys
+import traceback
+from importlib.metadata import version
+
+import pytest
+
+TORCH = tuple(int(part) for part in version("torch").split(".")[:2])
+
+LIMITS = {
+    "code objects have no columns, so a piece is the outermost call on its line": (
+        sys.version_info < (3, 11),
+        "test_removes_its_cause_and_equals_eager[hoist]",
+        "test_changes_nothing_the_second_time[hoist]",
+        "test_a_nested_function_can_be_inspected",
+        "test_a_hoisted_tensor_may_be_written_and_returned",
+        "test_pybind_call",
+    ),
+    "Dynamo traces less of Python": (
+        TORCH < (2, 13),
+        "test_an_optimizers_step_is_one_graph[True]",
+        "test_split_function_equals_eager_and_is_compiled[handlers]",
+    ),
+    "nothing is assumed inside a checkpoint, and restructure declines most loops": (
+        TORCH < (2, 10),
+        "test_checkpoint_inside_the_program",
+        "test_removes_its_cause_and_equals_eager[restructure]",
+        "test_changes_nothing_the_second_time[restructure]",
+    ),
+    "a Python float is compiled for each value": (
+        TORCH < (2, 7),
+        "test_draws_of_every_kind_keep_their_order",
+        "test_one_toss_is_two_variants",
+        "test_a_toss_in_each_layer_shares_the_layers_code",
+        "test_a_toss_that_never_comes_up_is_no_obstacle",
+        "test_a_schedule_is_not_compiled_for_each_step",
+    ),
+    "another repair answers, or its finding has no line": (
+        TORCH < (2, 7),
+        "test_loop_over_the_experts_hit",
+        "test_split_function_equals_eager_and_is_compiled[closures]",
+        "test_removes_its_cause_and_equals_eager[unwrap]",
+        "test_can_be_undone[generalize]",
+        "test_a_line_that_uses_up_the_variants_is_left_to_python",
+        "test_wrong_shape_rule_costs_a_recompile",
+        "test_a_fence_keeps_a_tensor_alive_while_its_address_is_held",
+    ),
+}
+REASONS = {name: reason for reason, (applies, *names) in LIMITS.items() if applies for name in names}
+COMPARING = {"agree", "assert_same", "assert_close"}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        if item.name not in REASONS or any(f.name in COMPARING or "src/torchweld/" in f.filename for f in frames):
+            raise
+        pytest.xfail(REASONS[item.name])
