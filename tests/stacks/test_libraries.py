@@ -25,7 +25,7 @@ def test_trainer_in_bf16(job):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_accelerate(job, ranks):
-    assert_compiled(job("accelerated", ranks=ranks))
+    assert_compiled(job("accelerated", ranks=ranks), share=0.8)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -1,6 +1,7 @@
 import pytest
 
 
+@pytest.mark.stacks
 def test_optimizer_steps_and_a_gradient_penalty(job):
     programs = job("optimizers")
     assert len(programs) == 6

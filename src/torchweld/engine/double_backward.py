@@ -63,7 +63,7 @@ class Replay:
         node = None
         for index in computed:
             output = outputs[index]
-            tensor = output if _is_compiled(output) else view_base(output)
+            tensor: Any = output if _is_compiled(output) else view_base(output)
             if _is_compiled(tensor) and (node is None or tensor.grad_fn is node):
                 node = tensor.grad_fn
                 self._slots.setdefault(tensor.output_nr, (index, tensor is not output))
@@ -108,7 +108,9 @@ class Replay:
             return None
         if (outputs := self._run(given)) is None:
             return None
-        ends = [view_base(outputs[i]) if is_view else outputs[i] for i, is_view in map(self._slots.__getitem__, seeds)]
+        ends: list[Any] = [
+            view_base(outputs[i]) if is_view else outputs[i] for i, is_view in map(self._slots.__getitem__, seeds)
+        ]
         if any(end is None or end.shape != seed.shape for end, seed in zip(ends, seeds.values(), strict=True)):
             return None
         found = torch.autograd.grad(
