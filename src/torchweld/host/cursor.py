@@ -1,9 +1,11 @@
 """What a repair may see and do at the instruction that Dynamo is tracing."""
 
 import functools
+import inspect
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from types import CellType, CodeType, FunctionType
 from typing import Any
@@ -249,6 +251,41 @@ class Cursor:
         bound = ((symbol, node) for node in nodes for symbol in node.meta.get("unbacked_bindings") or ())
         return [(symbol, node) for symbol, node in bound if symbol.is_integer and shapes.replace(symbol) == symbol]
 
+    def fixed_integers(self) -> list[tuple[Any, torch.fx.Node, int | torch.fx.Node | None]]:
+        """Each symbol that the graph reads from data and has come to treat as another number, with that number."""
+        shapes, nodes = self._output.shape_env, self._output.root_tracer.graph.nodes
+        bound = [(symbol, node) for node in nodes for symbol in node.meta.get("unbacked_bindings") or ()]
+        bound += [(symbol, node) for symbol, node in self.oracle.origins.items() if not self.is_outermost(node)]
+
+        def number_for(symbol: Any) -> int | torch.fx.Node | None:
+            if (value := shapes.replace(symbol)).is_Integer:
+                return int(value)
+            numbers = ((n, n.meta.get("example_value")) for n in nodes)
+            equal = ((n, e) for n, e in numbers if isinstance(e, torch.SymInt) and e.node.expr == value)
+            return next((n for n, e in equal if symbol not in e.node._expr.free_symbols), None)
+
+        return [(s, node, number_for(s)) for s, node in bound if s.is_integer and shapes.replace(s) != s]
+
+    def is_outermost(self, node: torch.fx.Node) -> bool:
+        return node.graph is self._output.root_tracer.graph
+
+    def guard_missing_gradient(self, tensor: Value) -> None:
+        """Older releases take an input's ``.grad`` for None on every call, if it was None in the trace."""
+        if is_tensor(tensor) and (origin := self._origin(tensor)) is not None:
+            with suppress(Exception):
+                if self.reader(origin)(self._scope).grad is None:
+                    self.attribute_of(origin, "grad", None)
+
+    def class_constant(self, owner: Value, name: str) -> Value | None:
+        """A number or a string on a class, with the guard that older releases leave out."""
+        if type(_unwrapped(owner)) is not variables.UserDefinedClassVariable or name.startswith("__"):
+            return None
+        cls, origin = self.peek(owner), self._origin(owner)
+        found = inspect.getattr_static(cls, name, self)
+        if origin is None or type(found) not in (int, float, bool, str, type(None)) or self.changes([id(cls)]):
+            return None
+        return self.attribute_of(origin, name, found)
+
     def assume(self, symbol: Any, value: Any, at_least: int | None) -> None:
         assert_in_graph(self._output.shape_env, sympy.Ge(symbol, at_least) if at_least else sympy.Eq(symbol, value))
 
@@ -257,6 +294,8 @@ class Cursor:
         if self._is_untouched(value):
             return value._cache.value
         fields = vars(_unwrapped(value))
+        if type(_unwrapped(value)).__name__ == "LoggingLoggerVariable" and "value" not in fields and value.source:
+            return self.reader(value.source)(self._scope)
         return fields.get("value", fields.get("fn"))
 
     def pinned(self, value: Value) -> Any:
@@ -555,6 +594,17 @@ def _is_written(fake: torch.Tensor) -> bool:
 
 def _is_simple(value: Any) -> bool:
     return type(value) in (int, float, bool, str, list, tuple, dict, torch.Size, torch.dtype, torch.device, type(None))
+
+
+def size_that_is(symbol: Any, node: torch.fx.Node) -> tuple[int | None, int] | None:
+    """Which of a node's results, if it has several, and which dimension of it."""
+    example = node.meta["example_value"]
+    results = list(enumerate(example)) if isinstance(example, (tuple, list)) else [(None, example)]
+    for index, result in results:
+        for dim, size in enumerate(result.shape if isinstance(result, torch.Tensor) else ()):
+            if isinstance(size, torch.SymInt) and size.node._expr == symbol:
+                return index, dim
+    return None
 
 
 def assert_in_graph(shapes: Any, fact: Any) -> None:

@@ -15,6 +15,9 @@ flatten = _pytree.tree_flatten
 unflatten = _pytree.tree_unflatten
 TreeSpec = _pytree.TreeSpec
 require = torch._check
+RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
+KEEPS_ASSERTIONS = RELEASE >= (2, 10)
+"""Older releases compile an assertion away if it stands in a subgraph, or has fixed its symbol's value."""
 dispatch_modes_active: Callable[[], int] = torch._C._len_torch_dispatch_stack
 without_dispatch_modes = _disable_current_modes
 _data_of: Callable[[torch.Tensor], torch.Tensor] = vars(torch._C.TensorBase)["data"].__get__
@@ -23,6 +26,10 @@ UNINITIALIZED = ("empty", "empty_like", "new_empty", "empty_strided", "new_empty
 # These kernels update running statistics, and neither their schema nor the version counter shows it.
 _UNDECLARED_WRITES = ("running_mean", "running_var")
 _READS = ("aten::_local_scalar_dense", "aten::is_nonzero", "aten::equal", "aten::allclose")
+
+
+def leaves_of(value: Any) -> list[Any]:
+    return list(_pytree.tree_leaves(value))
 
 
 def version(tensor: torch.Tensor) -> int | None:
