@@ -22,14 +22,15 @@ LIMITS = {
         "test_an_optimizers_step_is_one_graph[True]",
         "test_split_function_equals_eager_and_is_compiled[handlers]",
     ),
-    "nothing is assumed inside a checkpoint, and restructure declines most loops": (
+    "nothing is assumed inside a checkpoint, and restructure declines more": (
         TORCH < (2, 10),
         "test_checkpoint_inside_the_program",
+        "test_branch_that_keeps_flipping_is_restructured",
         "test_removes_its_cause_and_equals_eager[restructure]",
         "test_changes_nothing_the_second_time[restructure]",
     ),
-    "a Python float is compiled for each value": (
-        TORCH < (2, 7),
+    "a Python float that changes costs more variants": (
+        TORCH < (2, 10),
         "test_draws_of_every_kind_keep_their_order",
         "test_one_toss_is_two_variants",
         "test_a_toss_in_each_layer_shares_the_layers_code",
@@ -37,7 +38,7 @@ LIMITS = {
         "test_a_schedule_is_not_compiled_for_each_step",
     ),
     "another repair answers, or its finding has no line": (
-        TORCH < (2, 7),
+        TORCH < (2, 10),
         "test_loop_over_the_experts_hit",
         "test_split_function_equals_eager_and_is_compiled[closures]",
         "test_removes_its_cause_and_equals_eager[unwrap]",

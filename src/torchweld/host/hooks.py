@@ -260,8 +260,8 @@ class Hooks:
     def _inline(self, initialize: Any, tx: Any, parent: Any, code: CodeType, *rest: Any, **options: Any) -> None:
         if self._is_ours(parent):
             if id(code) not in self._twins:
-                function = next(value for value in reversed(rest) if hasattr(type(value), "get_globals"))
-                twin = self._ask("twin", code, function.get_globals()) or code
+                function = next((value for value in reversed(rest) if hasattr(type(value), "get_globals")), None)
+                twin = code if function is None else self._ask("twin", code, function.get_globals()) or code
                 self._twins[id(code)], self._originals[id(twin)] = (code, twin), code
             code = self._twins[id(code)][1]
         initialize(tx, parent, code, *rest, **options)
