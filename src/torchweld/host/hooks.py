@@ -151,7 +151,7 @@ class Hooks:
             (VariableBuilder, "wrap_module", _sharded_module),
             # A tensor at a guarded address would be built into the graph, where no trial could take a write back.
             (inputs, "get_static_address_type", lambda ask, tensor: ask(tensor) and "unguarded"),
-            *[(torch._C._dynamo.guards.GuardManager, "dict_getitem_manager", _mutable_item)] * (RELEASE < (2, 10)),
+            *[(torch._C._dynamo.guards.GuardManager, "dict_getitem_manager", _mutable_item)] * (RELEASE < (2, 13)),
             (trace_rules, "check_file", _skips_file),
             (inputs, "_automatic_dynamic", self._sizes),
             (SubgraphTracer, "create_node", self._new_node),
@@ -248,7 +248,7 @@ class Hooks:
         if self._is_ours(tx):
             cursor, receiver, attribute = self.cursor(tx), tx.stack[-1], getattr(name, "argval", name)
             result = self._ask("attribute", cursor, receiver, attribute)
-            if result is None and RELEASE < (2, 10):
+            if result is None and RELEASE < (2, 13):
                 if attribute == "grad":
                     cursor.guard_missing_gradient(receiver)
                 result = cursor.class_constant(receiver, attribute)
