@@ -151,7 +151,7 @@ class Hooks:
             (VariableBuilder, "wrap_module", _sharded_module),
             # A tensor at a guarded address would be built into the graph, where no trial could take a write back.
             (inputs, "get_static_address_type", lambda ask, tensor: ask(tensor) and "unguarded"),
-            *[(torch._C._dynamo.guards.GuardManager, "dict_getitem_manager", _mutable_item)] * (RELEASE < (2, 10)),
+            *[(torch._C._dynamo.guards.GuardManager, "dict_getitem_manager", _mutable_item)] * (RELEASE < (2, 13)),
             (trace_rules, "check_file", _skips_file),
             (inputs, "_automatic_dynamic", self._sizes),
             (SubgraphTracer, "create_node", self._new_node),
@@ -248,7 +248,7 @@ class Hooks:
         if self._is_ours(tx):
             cursor, receiver, attribute = self.cursor(tx), tx.stack[-1], getattr(name, "argval", name)
             result = self._ask("attribute", cursor, receiver, attribute)
-            if result is None and RELEASE < (2, 10):
+            if result is None and RELEASE < (2, 13):
                 if attribute == "grad":
                     cursor.guard_missing_gradient(receiver)
                 result = cursor.class_constant(receiver, attribute)
@@ -260,8 +260,8 @@ class Hooks:
     def _inline(self, initialize: Any, tx: Any, parent: Any, code: CodeType, *rest: Any, **options: Any) -> None:
         if self._is_ours(parent):
             if id(code) not in self._twins:
-                function = next(value for value in reversed(rest) if hasattr(type(value), "get_globals"))
-                twin = self._ask("twin", code, function.get_globals()) or code
+                function = next((value for value in reversed(rest) if hasattr(type(value), "get_globals")), None)
+                twin = code if function is None else self._ask("twin", code, function.get_globals()) or code
                 self._twins[id(code)], self._originals[id(twin)] = (code, twin), code
             code = self._twins[id(code)][1]
         initialize(tx, parent, code, *rest, **options)
