@@ -10,8 +10,8 @@ import torch
 
 from torchweld.contain import CompiledGraph
 from torchweld.engine.graph_call import Failed, GraphCall, Unchecked, Unfit
-from torchweld.host.cursor import Scope
 from torchweld.host.tracer import Captured
+from torchweld.host.values import Scope
 from torchweld.observe.snapshot import Snapshot, undo
 from torchweld.observe.streams import RandomState
 from torchweld.plan.entry import Entry

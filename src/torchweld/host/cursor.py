@@ -24,14 +24,23 @@ from torchweld.host.oracle import Oracle
 from torchweld.host.places import Frame
 from torchweld.host.reads import Read, read_of
 from torchweld.host.tensors import version
+from torchweld.host.values import (
+    Recipe,
+    Scope,
+    Value,
+    assert_in_graph,
+    entry_argument,
+    is_fleeting,
+    is_new,
+    is_simple,
+    is_tensor,
+    is_written,
+    reader,
+    source_name,
+    symbolic_integer,
+    unwrapped,
+)
 from torchweld.source.definition import Span
-
-Value = Any
-"""Dynamo's stand-in for a Python value."""
-Scope = dict[str, Any]
-"""The arguments of an entry function, by name."""
-Recipe = Callable[[Scope], Any]
-"""Computes a value before the graph runs, from the entry's arguments."""
 
 _REDRAWS = 48
 HOISTED, DEFERRED = "hoisted", "deferred"
@@ -43,27 +52,6 @@ class Declined(Exception):
 
 class Hopeless(Declined):
     """The reason holds for every larger piece too, as an effect does."""
-
-
-def source_name(origin: Any) -> str:
-    return origin.name() if callable(origin.name) else origin.name
-
-
-def reader(origin: Any, namespace: dict[str, Any]) -> Recipe:
-    """Reads a source. The text is Dynamo's own path from the arguments, as in its guards."""
-    helpers = guards._get_closure_vars() if hasattr(guards, "_get_closure_vars") else guards.CLOSURE_VARS  # type: ignore[attr-defined]
-    return eval(f"lambda L: {source_name(origin)}", {**helpers, "G": namespace})
-
-
-def is_tensor(value: Value) -> bool:
-    """True for NumPy arrays too, which Dynamo holds as tensors."""
-    if isinstance(value, LazyVariableTracker) and type(value) is LazyVariableTracker and not value.is_realized():
-        return isinstance(value._cache.value, torch.Tensor) or hasattr(value._cache.value, "__array_interface__")
-    return issubclass(type(_unwrapped(value)), variables.TensorVariable)
-
-
-def _unwrapped(value: Value) -> Value:
-    return value.unwrap() if issubclass(type(value), LazyVariableTracker) else value
 
 
 class _Callback(VariableTracker):
@@ -102,14 +90,14 @@ class Cursor:
         held = {**getattr(tx, "closure_cells", {}), **tx.symbolic_locals}
         tensors = frozenset(name for name, value in held.items() if self._holds_tensor(value))
         first = self._contents(held.get(code.co_varnames[0])) if code.co_argcount else None
-        owner = getattr(_unwrapped(first), "__dict__", {}).get("value")
+        owner = getattr(unwrapped(first), "__dict__", {}).get("value")
         owner = type(owner) if isinstance(owner, torch.nn.Module) else None
-        fleeting = frozenset(name for name, value in held.items() if _is_fleeting(_unwrapped(self._contents(value))))
+        fleeting = frozenset(name for name, value in held.items() if is_fleeting(unwrapped(self._contents(value))))
         return replace(self._place(tx), tensors=tensors, owner=owner, fleeting=fleeting)
 
     def tensor_variables(self) -> dict[str, Value]:
         """The current function's variables that hold a tensor of the graph."""
-        held = {name: _unwrapped(self._contents(value)) for name, value in self._tx.symbolic_locals.items()}
+        held = {name: unwrapped(self._contents(value)) for name, value in self._tx.symbolic_locals.items()}
         return {name: value for name, value in held.items() if issubclass(type(value), variables.TensorVariable)}
 
     def _contents(self, value: Value) -> Value:
@@ -120,7 +108,7 @@ class Cursor:
         return stored.get("cell_contents", getattr(value, "pre_existing_contents", None))
 
     def _holds_tensor(self, value: Value) -> bool:
-        value = _unwrapped(self._contents(value))
+        value = unwrapped(self._contents(value))
         items = getattr(value, "__dict__", {}).get("items")
         if isinstance(items, (list, dict)):
             return any(
@@ -150,7 +138,7 @@ class Cursor:
 
     def kind(self, value: Value) -> str:
         """``tensor``, ``array``, ``symbol``, ``constant``, ``list``, ``tuple``, ``dict``, ``text`` or ``object``."""
-        if self._is_untouched(value) and not is_tensor(value) and not _is_simple(value._cache.value):
+        if self._is_untouched(value) and not is_tensor(value) and not is_simple(value._cache.value):
             return "object"
         value = value.realize()
         kinds: list[tuple[Any, str]] = [
@@ -278,7 +266,7 @@ class Cursor:
 
     def class_constant(self, owner: Value, name: str) -> Value | None:
         """A number or a string on a class, with the guard that older releases leave out."""
-        if type(_unwrapped(owner)) is not variables.UserDefinedClassVariable or name.startswith("__"):
+        if type(unwrapped(owner)) is not variables.UserDefinedClassVariable or name.startswith("__"):
             return None
         cls, origin = self.peek(owner), self._origin(owner)
         found = inspect.getattr_static(cls, name, self)
@@ -293,8 +281,8 @@ class Cursor:
         """The Python object behind a value, or None. No guard is added."""
         if self._is_untouched(value):
             return value._cache.value
-        fields = vars(_unwrapped(value))
-        if type(_unwrapped(value)).__name__ == "LoggingLoggerVariable" and "value" not in fields and value.source:
+        fields = vars(unwrapped(value))
+        if type(unwrapped(value)).__name__ == "LoggingLoggerVariable" and "value" not in fields and value.source:
             return self.reader(value.source)(self._scope)
         return fields.get("value", fields.get("fn"))
 
@@ -311,14 +299,14 @@ class Cursor:
 
     def name_of(self, callee: Value) -> str | None:
         """The name of a function or a method."""
-        name = getattr(self.peek(callee), "__name__", None) or vars(_unwrapped(callee)).get("name")
+        name = getattr(self.peek(callee), "__name__", None) or vars(unwrapped(callee)).get("name")
         return name if isinstance(name, str) else None
 
     def is_method(self, callee: Value) -> bool:
         return self.receiver(callee) is not None
 
     def receiver(self, callee: Value) -> Value | None:
-        return vars(_unwrapped(callee)).get("obj")
+        return vars(unwrapped(callee)).get("obj")
 
     def is_dict_items(self, value: Value) -> bool:
         return type(value).__name__ in ("DictItemsVariable", "DictItems")
@@ -367,7 +355,7 @@ class Cursor:
     def _origin(self, value: Value) -> Any:
         if self._is_untouched(value):
             return value._cache.source
-        return None if _is_new(value) else value.source
+        return None if is_new(value) else value.source
 
     def _constant(self, value: Value) -> Any:
         try:
@@ -377,11 +365,11 @@ class Cursor:
 
     def recipe(self, value: Value) -> Recipe:
         """How to get a value before the graph runs. Declines for what the graph computes."""
-        value = _unwrapped(value)
+        value = unwrapped(value)
         if not self._is_untouched(value) and isinstance(value, SymNodeVariable):
             return self._symbol_recipe(value.sym_num)
         if (origin := self._origin(value)) is not None and not isinstance(origin, source.RandomValueSource):
-            if is_tensor(value) and not self._is_untouched(value) and _is_written(self.example(value)):
+            if is_tensor(value) and not self._is_untouched(value) and is_written(self.example(value)):
                 raise Declined("it reads a tensor that the graph has changed")
             return reader(origin, self._output.global_scope)
         kind = self.kind(value)
@@ -461,7 +449,7 @@ class Cursor:
         """Whether the graph so far changes a real tensor."""
         inputs = (node.meta for node in self._inputs())
         return any(
-            "grapharg" in m and m["grapharg"].example is tensor and _is_written(m["example_value"]) for m in inputs
+            "grapharg" in m and m["grapharg"].example is tensor and is_written(m["example_value"]) for m in inputs
         )
 
     def writes_so_far(self, tensor: Value) -> int:
@@ -553,7 +541,7 @@ class Cursor:
         """Bring in a value that is computed before each call. ``varying`` makes a number symbolic at once."""
         results = self._scope[HOISTED]
         results.append(result)
-        builder = VariableBuilder(self._output.root_tx, source.GetItemSource(_argument(HOISTED), len(results) - 1))
+        builder = VariableBuilder(self._output.root_tx, source.GetItemSource(entry_argument(HOISTED), len(results) - 1))
         if varying and type(result) is float:
             with torch._dynamo.config.patch(assume_static_by_default=False):
                 return builder(result).realize()
@@ -561,62 +549,9 @@ class Cursor:
 
     def emit_later(self, *parts: Any) -> None:
         """Append a tuple to the entry's list of deferred effects."""
-        effects = VariableBuilder(self._output.root_tx, _argument(DEFERRED))(self._scope[DEFERRED])
+        effects = VariableBuilder(self._output.root_tx, entry_argument(DEFERRED))(self._scope[DEFERRED])
         self.method(effects, "append", parts)
 
     @property
     def scope(self) -> Scope:
         return self._scope
-
-
-def _argument(name: str) -> Any:
-    takes_flag = "is_input" in source.LocalSource.__dataclass_fields__
-    return source.LocalSource(name, is_input=True) if takes_flag else source.LocalSource(name)
-
-
-def _is_new(value: Value) -> bool:
-    marker = type(getattr(value, "mutation_type", None) or getattr(value, "mutable_local", None)).__name__
-    return value.source is None or marker.endswith("New")
-
-
-def _is_fleeting(value: Value) -> bool:
-    is_object = issubclass(type(value), variables.UserDefinedObjectVariable) and not _is_named_tuple(value)
-    return (is_object and _is_new(value)) or type(value).__name__ == "DataPtrVariable"
-
-
-def _is_named_tuple(value: Value) -> bool:
-    return "NamedTuple" in type(value).__name__
-
-
-def _is_written(fake: torch.Tensor) -> bool:
-    return bool(version(fake))
-
-
-def _is_simple(value: Any) -> bool:
-    return type(value) in (int, float, bool, str, list, tuple, dict, torch.Size, torch.dtype, torch.device, type(None))
-
-
-def size_that_is(symbol: Any, node: torch.fx.Node) -> tuple[int | None, int] | None:
-    """Which of a node's results, if it has several, and which dimension of it."""
-    example = node.meta["example_value"]
-    results = list(enumerate(example)) if isinstance(example, (tuple, list)) else [(None, example)]
-    for index, result in results:
-        for dim, size in enumerate(result.shape if isinstance(result, torch.Tensor) else ()):
-            if isinstance(size, torch.SymInt) and size.node._expr == symbol:
-                return index, dim
-    return None
-
-
-def assert_in_graph(shapes: Any, fact: Any) -> None:
-    require = getattr(shapes, "guard_or_defer_runtime_assert", None) or shapes.defer_runtime_assert
-    require(fact, "assumed by torchweld")
-
-
-def symbolic_integer(builder: Any, value: int) -> Value:
-    from torch._dynamo import config
-    from torch.fx.experimental.symbolic_shapes import DimDynamic
-
-    if "dynamism" in builder.wrap_symint.__code__.co_varnames:
-        return builder.wrap_symint(value, dynamism=DimDynamic.DYNAMIC)
-    with config.patch(assume_static_by_default=False):
-        return builder.wrap_symint(value)

@@ -21,10 +21,11 @@ from torch._dynamo.variables.builder import VariableBuilder
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 
-from torchweld.host.cursor import Cursor, Scope, Value, assert_in_graph, is_tensor, source_name, symbolic_integer
+from torchweld.host.cursor import Cursor
 from torchweld.host.oracle import Oracle
 from torchweld.host.places import FRAMES, Frame, is_optimizer_machinery
 from torchweld.host.tensors import RELEASE
+from torchweld.host.values import Scope, Value, assert_in_graph, is_tensor, source_name, symbolic_integer
 
 ENTRY_FILE = "<torchweld entry>"
 

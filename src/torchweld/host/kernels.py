@@ -7,7 +7,8 @@ from torch._dynamo import config
 from torch._dynamo.variables.functions import TritonKernelVariable
 from torch.fx import GraphModule
 
-from torchweld.host.cursor import Declined, Value
+from torchweld.host.cursor import Declined
+from torchweld.host.values import Value
 
 _BANNED = "_autograd_backward_strict_mode_banned_ops"
 STRIDES_IN_BACKWARD = {

@@ -18,10 +18,10 @@ import torch._dynamo
 from torch._dynamo import config, convert_frame, guards
 from torch.fx import GraphModule
 
-from torchweld.host.cursor import Recipe, Scope
 from torchweld.host.hooks import ENTRY_FILE, Hooks, Listener, patched, raised_by_program
 from torchweld.host.oracle import Oracle, symbol_hints
 from torchweld.host.places import Frame
+from torchweld.host.values import Recipe, Scope
 
 Compiler = Callable[[GraphModule, list[Any], list[Any]], Callable[..., Any]]
 """Takes a graph, its example inputs and its real inputs."""

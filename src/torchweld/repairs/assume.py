@@ -10,9 +10,10 @@ from torch.fx import GraphModule, Node
 
 from torchweld.causes import Cause
 from torchweld.host.attempts import symbols_named_by
-from torchweld.host.cursor import Cursor, Declined, Value, size_that_is
+from torchweld.host.cursor import Cursor, Declined
 from torchweld.host.places import Frame, frame_of
 from torchweld.host.tensors import KEEPS_ASSERTIONS, require
+from torchweld.host.values import Value, size_that_is
 from torchweld.plan.entry import Entry, Site
 from torchweld.repairs.base import Attempt, Obstacle, Repair, in_backward, where
 from torchweld.source.definition import definition_of, site_of

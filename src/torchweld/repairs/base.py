@@ -8,9 +8,10 @@ from typing import Any, ClassVar
 from torch.fx import GraphModule
 
 from torchweld.causes import Cause, Finding
-from torchweld.host.cursor import Cursor, Recipe, Value
+from torchweld.host.cursor import Cursor
 from torchweld.host.hooks import Listener
 from torchweld.host.places import Frame, users_frame
+from torchweld.host.values import Recipe, Value
 from torchweld.observe.snapshot import Change
 from torchweld.plan.entry import Entry, Site
 from torchweld.source.definition import site_of

@@ -11,9 +11,10 @@ from torch.fx import GraphModule, Node
 
 from torchweld.causes import Cause
 from torchweld.host import kernels
-from torchweld.host.cursor import Cursor, Declined, Value
+from torchweld.host.cursor import Cursor, Declined
 from torchweld.host.places import frame_of, is_infrastructure, is_optimizer_machinery, users_frame
 from torchweld.host.tracer import supported
+from torchweld.host.values import Value
 from torchweld.plan.entry import Entry
 from torchweld.repairs.base import Attempt, Obstacle, Repair, where
 from torchweld.source import names

@@ -4,7 +4,8 @@ import contextvars
 from collections.abc import Callable
 from functools import partial
 
-from torchweld.host.cursor import Cursor, Declined, Value
+from torchweld.host.cursor import Cursor, Declined
+from torchweld.host.values import Value
 from torchweld.repairs.base import Attempt
 
 _TOKEN = "<torchweld token {} {}>"

@@ -5,7 +5,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from torchweld.host.cursor import Cursor, Declined, Value
+from torchweld.host.cursor import Cursor, Declined
+from torchweld.host.values import Value
 from torchweld.observe.snapshot import Snapshot, undo
 from torchweld.observe.streams import random_streams_kept
 

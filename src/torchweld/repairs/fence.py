@@ -4,7 +4,8 @@ import sys
 from typing import Any
 
 from torchweld.causes import Finding
-from torchweld.host.cursor import Cursor, Declined, Value
+from torchweld.host.cursor import Cursor, Declined
+from torchweld.host.values import Value
 from torchweld.repairs.base import Obstacle, Repair, finding_at
 
 _QUERIES = ("get_", "is_")

@@ -3,8 +3,9 @@
 import torch
 
 from torchweld.causes import Cause
-from torchweld.host.cursor import Cursor, Declined, Value
+from torchweld.host.cursor import Cursor, Declined
 from torchweld.host.places import readable_path
+from torchweld.host.values import Value
 from torchweld.plan.entry import Entry
 from torchweld.repairs.base import Attempt, Repair, where
 from torchweld.repairs.rephrasings import needs_plain_numbers

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from torchweld.causes import Cause
-from torchweld.host.cursor import Cursor, Declined, Value
+from torchweld.host.cursor import Cursor, Declined
 from torchweld.host.tensors import flatten, storage_key
+from torchweld.host.values import Value
 from torchweld.observe.rehearsal import Rehearsal, rehearse
 from torchweld.observe.snapshot import Snapshot, is_generator
 from torchweld.observe.streams import RandomState

@@ -8,9 +8,10 @@ import torch
 
 from torchweld.causes import Cause
 from torchweld.host.control_flow import new_flow
-from torchweld.host.cursor import Cursor, Declined, Value
+from torchweld.host.cursor import Cursor, Declined
 from torchweld.host.reads import makers_of
 from torchweld.host.tensors import may_write_in_place
+from torchweld.host.values import Value
 from torchweld.plan.entry import Entry
 from torchweld.repairs import rephrasings
 from torchweld.repairs.base import Attempt, Obstacle, Repair, where

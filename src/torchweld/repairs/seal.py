@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from torchweld.causes import Cause
-from torchweld.host.cursor import Cursor, Declined, Hopeless, Value
+from torchweld.host.cursor import Cursor, Declined, Hopeless
 from torchweld.host.tensors import unflatten
+from torchweld.host.values import Value
 from torchweld.plan.entry import Entry
 from torchweld.repairs import context_variables
 from torchweld.repairs.base import Attempt, Obstacle, Repair, in_backward

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from torchweld.host.cursor import Cursor, Value
+from torchweld.host.cursor import Cursor
 from torchweld.host.tensors import version
+from torchweld.host.values import Value
 
 _ARITHMETIC = {
     "add": operator.add,

@@ -6,9 +6,10 @@ from dataclasses import replace
 from types import CodeType, FunctionType
 from typing import Any
 
-from torchweld.host.cursor import Cursor, Declined, Hopeless, Value
+from torchweld.host.cursor import Cursor, Declined, Hopeless
 from torchweld.host.hooks import Listener
 from torchweld.host.places import Frame, is_infrastructure, knows_torch
+from torchweld.host.values import Value
 from torchweld.plan.entry import Entry
 from torchweld.repairs.base import Attempt, Obstacle, Repair
 from torchweld.source import names

@@ -12,10 +12,11 @@ import torch
 from torch.fx import GraphModule
 
 from torchweld.causes import Cause
-from torchweld.host.cursor import Cursor, Declined, Value
+from torchweld.host.cursor import Cursor, Declined
 from torchweld.host.graph_inputs import subclass_inputs
 from torchweld.host.places import frame_of, is_infrastructure
 from torchweld.host.tensors import is_thin_subclass, plain_view
+from torchweld.host.values import Value
 from torchweld.observe.rehearsal import rehearse
 from torchweld.plan.entry import Entry
 from torchweld.repairs.base import Attempt, Obstacle, Repair, where
