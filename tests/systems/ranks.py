@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+import time
 from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
@@ -69,6 +70,15 @@ def serve(programs, **options):
     for name in sys.argv[1:]:
         outcome = contest(torch.compile, programs[name], in_eager(programs[name]), **options)
         Path(f"{name}.{rank}.outcome").write_text(json.dumps(asdict(outcome)))
-        # Where one rank alone has failed, this ends the job, or its time limit does.
+        if outcome.error and not _appears(Path(f"{name}.{1 - rank}.outcome")):
+            # The other rank is waiting for a message from this one.
+            os._exit(1)
         dist.barrier()
     dist.destroy_process_group()
+
+
+def _appears(path, seconds=45):
+    deadline = time.monotonic() + seconds
+    while not path.exists() and time.monotonic() < deadline:
+        time.sleep(0.2)
+    return path.exists()
