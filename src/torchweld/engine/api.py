@@ -17,6 +17,7 @@ from torchweld.engine.summary import Summary
 from torchweld.engine.wrappers import name_of, program_of, unwelded, weld_function, weld_module
 from torchweld.host.backends import Backend
 from torchweld.host.modes import uncompiled
+from torchweld.host.operator_calls import admit_to_selective_checkpoints
 from torchweld.host.tracer import default_backend, recompile_limit_setting
 
 _torch_compile = torch.compile
@@ -79,6 +80,7 @@ def compile(
 def weld(model: Any, settings: Settings) -> Any:
     if not callable(model):
         raise TypeError(f"torchweld.compile takes a module or a function, not a {type(model).__name__}")
+    admit_to_selective_checkpoints()
     model = uncompiled(unwelded(model))
     compiled = weld_module(model, settings) if isinstance(model, torch.nn.Module) else weld_function(model, settings)
     for programs in _collections:

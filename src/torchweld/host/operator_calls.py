@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
@@ -58,6 +59,24 @@ def admit_higher_order(mode: type[TorchDispatchMode]) -> None:
     for operator in torch._ops._higher_order_ops.values():
         if mode not in operator.python_key_table:
             operator.py_impl(mode)(partial(_hand_to_mode, operator))
+
+
+def admit_to_selective_checkpoints() -> None:
+    """On older releases flex attention under a selective checkpoint works when compiled, and raises in eager.
+
+    Eager must answer our first call, so such operators get the rule that they lack: always recompute.
+    """
+    if hasattr(TorchDispatchMode, "supports_higher_order_operators"):
+        return
+    for name in ("_CachingTorchDispatchMode", "_CachedTorchDispatchMode"):
+        mode = getattr(torch.utils.checkpoint, name, None)
+        for operator in torch._ops._higher_order_ops.values():
+            if mode is not None and mode not in operator.python_key_table:
+                operator.py_impl(mode)(partial(_past_the_mode, operator))
+
+
+def _past_the_mode(operator: Any, mode: TorchDispatchMode, /, *args: Any, **kwargs: Any) -> Any:
+    return operator(*args, **kwargs)
 
 
 def _hand_to_mode(operator: Any, mode: TorchDispatchMode, /, *args: Any, **kwargs: Any) -> Any:
