@@ -152,7 +152,7 @@ class Hooks:
             (VariableBuilder, "wrap_module", _sharded_module),
             # A tensor at a guarded address would be built into the graph, where no trial could take a write back.
             (inputs, "get_static_address_type", lambda ask, tensor: ask(tensor) and "unguarded"),
-            *[(torch._C._dynamo.guards.GuardManager, "dict_getitem_manager", _mutable_item)] * (RELEASE < (2, 13)),
+            *[(torch._C._dynamo.guards.GuardManager, "dict_getitem_manager", _mutable_item)] * (RELEASE < (2, 7)),
             (trace_rules, "check_file", _skips_file),
             (inputs, "_automatic_dynamic", self._sizes),
             (SubgraphTracer, "create_node", self._new_node),
@@ -317,7 +317,7 @@ def _skips_file(check: Any, file: Any, *rest: Any, **options: Any) -> Any:
 
 
 def _mutable_item(make: Any, *args: Any, **options: Any) -> Any:
-    """Older releases skip a tensor's guards while its dict is unchanged, and so miss a weight that is unfrozen."""
+    """Before 2.7 no setting keeps torch from skipping a tensor's guards while its dict is unchanged."""
     if isinstance(options.get("example_value"), torch.Tensor):
         options["example_value"] = object()
     return make(*args, **options)

@@ -21,6 +21,7 @@ from torch.fx import GraphModule
 from torchweld.host.hooks import ENTRY_FILE, Hooks, Listener, patched, raised_by_program
 from torchweld.host.oracle import Oracle, symbol_hints
 from torchweld.host.places import Frame
+from torchweld.host.tensors import RELEASE
 from torchweld.host.values import Recipe, Scope
 
 Compiler = Callable[[GraphModule, list[Any], list[Any]], Callable[..., Any]]
@@ -40,6 +41,8 @@ _ALWAYS = {
     "skip_nnmodule_hook_guards": False,  # A hook that is added later must run.
     "skip_fsdp_guards": False,  # Layers share variants, and a buffer may be replaced.
     "use_numpy_random_stream": True,  # Traced NumPy draws would come from torch's stream.
+    # Older releases would skip a weight's guards while its dict is unchanged, and so miss that it is unfrozen.
+    **({"skip_tensor_guards_with_matching_dict_tags": False} if RELEASE < (2, 13) else {}),
     "optimize_ddp": False,
     "suppress_errors": False,
     "record_runtime_overhead": False,

@@ -167,9 +167,13 @@ class Assume(Repair):
             self._fixed.append((node, place, value, guess))
 
     def backend_failed(self, error: BaseException) -> Iterator[Entry]:
-        for site in dict.fromkeys(self._sites.get(name) for name in symbols_named_by(error)):
+        sites, first = [self._sites.get(name) for name in symbols_named_by(error)], 0
+        if not any(sites) and any(entry.get("known") for entry in self.attempt.acts):
+            # Knowing one size has brought a crash that names none, so the sizes that are tied to it follow.
+            sites, first = list(self._sites.values()), 1
+        for site in dict.fromkeys(sites):
             if site is not None and self.attempt.may(self.name, site) and not self.attempt.runs_only_once:
-                yield from [entry for entry in _for_the_backend(site) if entry not in self.entries][:1]
+                yield from [entry for entry in _for_the_backend(site)[first:] if entry not in self.entries][:1]
 
     def _may(self, cursor: Cursor, site: Any) -> bool:
         attempt = self.attempt
