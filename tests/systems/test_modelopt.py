@@ -27,8 +27,7 @@ def test_what_torch_compile_does(tmp_path):
         assert "InternalTorchDynamoError" in sparse.error
         assert "RecursionError" in original.error
     else:
-        assert (flat.error, flat.graphs) == (None, 0)
-        assert original.graphs_in_last_step > 4
+        assert flat.graphs_in_last_step > 4 and original.graphs_in_last_step > 4
 
 
 def test_a_sparse_model_is_one_graph(welded):

@@ -22,7 +22,8 @@ LENGTHS = [2, 2, 3, 4, 3, 5, 4]
 def kernel(tmp_path_factory):
     from systems.triton_on_cpu import interpreted
 
-    with interpreted(), pytest.MonkeyPatch.context() as patches:
+    # A compile worker would not have the stub of the driver.
+    with interpreted(), torch._inductor.config.patch(compile_threads=1), pytest.MonkeyPatch.context() as patches:
         # Unsloth makes a folder in the working directory when it is imported.
         patches.chdir(tmp_path_factory.mktemp("unsloth"))
         if TORCH < (2, 6):

@@ -233,6 +233,9 @@ class Cursor:
         origins = self.oracle.origins
         return [read_of(s, origins[s], self.evaluate(s)) for s in expression.free_symbols if s in origins]
 
+    def symbol_count(self) -> int:
+        return len(self._output.shape_env.var_to_range)
+
     def data_dependent_integers(self) -> list[tuple[Any, torch.fx.Node]]:
         """Each symbol that the graph reads from data and does not know the value of, with the node that reads it."""
         shapes, nodes = self._output.shape_env, self._output.root_tracer.graph.nodes

@@ -38,6 +38,7 @@ class Assume(Repair):
         super().__init__(attempt)
         self._sites: dict[str, Site | None] = {}
         """Where each data-dependent integer is read."""
+        self._backend_has_asked, self._symbols = any(entry.get("known") for entry in self.entries), 0
         self._fixed: list[tuple[Node, tuple[int | None, int] | None, int | Node, Entry]] = []
         """The reads whose assumed value must be tested by tensor operators."""
 
@@ -143,9 +144,17 @@ class Assume(Repair):
 
         return cursor.call(operator.getitem, container, spell(index))
 
-    def finish(self, cursor: Cursor) -> None:
-        """Tell the backend as much about a size that comes from data as it has asked to know."""
+    def line(self, cursor: Cursor) -> None:
+        """What is known early keeps the rest of the trace from making further symbols that are tied to this one."""
+        if self._backend_has_asked and not cursor.in_subgraph and (count := cursor.symbol_count()) != self._symbols:
+            self._symbols = count
+            self._tell_the_backend(cursor)
+
+    def _tell_the_backend(self, cursor: Cursor) -> None:
+        """As much about each size that comes from data as it has asked to know."""
         for symbol, node in cursor.data_dependent_integers():
+            if symbol.name in self._sites:
+                continue
             frame = frame_of(node)
             site = self._sites[symbol.name] = site_of(frame.code, frame.namespace, frame.line) if frame else None
             entry = next((e for e in reversed(_for_the_backend(site)) if e in self.entries), None)
@@ -155,6 +164,9 @@ class Assume(Repair):
             cursor.assume(symbol, value, at_least=2 if entry.get("known") == "plural" and value >= 2 else None)
             self.attempt.guesses[symbol.name] = entry
             self.attempt.record(entry, frame, "the backend must know more about a size that depends on data", _ACTION)
+
+    def finish(self, cursor: Cursor) -> None:
+        self._tell_the_backend(cursor)
         for symbol, node, value in cursor.fixed_integers():
             guess = self.attempt.guesses.get(symbol.name)
             if guess is None or (KEEPS_ASSERTIONS and not isinstance(node.meta["example_value"], _HOLDS_SIZES)):
