@@ -63,7 +63,6 @@ def _silence() -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
-    torch.set_num_threads(1)
 
 
 def main() -> int:
@@ -75,11 +74,15 @@ def main() -> int:
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"no case named {', '.join(sorted(unknown))}")
     scores: dict[str, list[Score]] = {tool: [] for tool in options.tool or (STOCK, FLAGS, WELDED)}
+    torch.set_num_threads(1)
+    torch.compile(torch.sin, backend="aot_eager")(torch.ones(1))
     print(f"{'':30}", *(f"{tool:32}" for tool in scores))
     for name in options.cases or CASES:
+        # Building it here pays for its library's import once, before the forks.
+        CASES[name]()
         for tool, column in scores.items():
             # What torch.compile gives up on stays skipped for the rest of a process.
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _silence) as fresh:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), _silence) as fresh:
                 column.append(fresh.submit(score, name, tool, options.backend).result())
         print(f"{name:30}", *(f"{column[-1]!s:32}" for column in scores.values()), flush=True)
     for tool, column in scores.items():
