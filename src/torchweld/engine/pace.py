@@ -17,10 +17,17 @@ def sizes_of(args: Any, kwargs: Any) -> tuple[Any, ...]:
     return tuple([value.shape for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)])
 
 
+def now() -> float:
+    """The time once the GPU has caught up."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
 class Race:
     """Lets eager and the compiled program take turns at the calls of one size. Either gives the same answer."""
 
-    def __init__(self, sizes: tuple[Any, ...], clock: Callable[[], float] = time.perf_counter) -> None:
+    def __init__(self, sizes: tuple[Any, ...], clock: Callable[[], float] = now) -> None:
         self.sizes, self._clock = sizes, clock
         self._eager: list[float] = []
         self._compiled: list[float] = []
@@ -32,15 +39,10 @@ class Race:
         if sizes != self.sizes or torch.is_grad_enabled():
             return compiled()
         samples, answer = (self._eager, eager) if len(self._eager) < len(self._compiled) else (self._compiled, compiled)
-        start = self._now()
+        start = self._clock()
         result = answer()
-        samples.append(self._now() - start)
+        samples.append(self._clock() - start)
         return result
-
-    def _now(self) -> float:
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        return self._clock()
 
     @property
     def is_over(self) -> bool:

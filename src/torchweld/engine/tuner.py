@@ -3,7 +3,6 @@
 import copy
 import random
 import statistics
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -15,7 +14,7 @@ import torch
 from torchweld.causes import Cause
 from torchweld.engine import tuning
 from torchweld.engine.layers import Layers, models_near
-from torchweld.engine.pace import sizes_of
+from torchweld.engine.pace import now, sizes_of
 from torchweld.engine.program import Program
 from torchweld.host.isolation import active_autocast
 from torchweld.host.tensors import flatten
@@ -37,11 +36,11 @@ class _Call:
     def seconds(self, answer: Callable[..., Any]) -> float:
         args, kwargs = _copied(self.inputs)
         with self._modes():
-            start = _now()
+            start = now()
             result = answer(self.fn, args, kwargs)
         if losses := [leaf.sum() for leaf in flatten(result)[0] if getattr(leaf, "grad_fn", None)]:
             torch.autograd.backward(losses)
-        return _now() - start
+        return now() - start
 
     @contextmanager
     def _modes(self) -> Iterator[None]:
@@ -159,12 +158,6 @@ def _fault_of(candidate: Program, best: Program) -> str | None:
 
 def _speed(ours: list[float], theirs: list[float]) -> float:
     return statistics.median(other / own for own, other in zip(ours, theirs, strict=True))
-
-
-def _now() -> float:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    return time.perf_counter()
 
 
 def _copied(inputs: Any) -> Any:
