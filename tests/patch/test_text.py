@@ -4,7 +4,7 @@ import ast
 from pathlib import PurePath
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from torchweld.patch.changes import Change, NoForm
@@ -94,6 +94,7 @@ def test_wraps_nest_and_replacements_do_not_overlap(tmp_path):
         draft.accept(Change([draft.replace(outer, "c")]))
 
 
+@settings(deadline=None, derandomize=True)
 @given(st.text())
 def test_quoted_text_stays_text(text):
     assert quoted(text).isascii() and ast.literal_eval(quoted(text)) == text

@@ -1,4 +1,5 @@
 import ctypes
+import gc
 import importlib.util
 import subprocess
 import sysconfig
@@ -16,9 +17,11 @@ from hypothesis import strategies as st
 
 import torchweld
 from torchweld.engine.api import summarize
+from torchweld.observe.rehearsal import rehearse
 from torchweld.repairs.sealing.shape_rules import Sample, apply, infer
 
 SIZES = tensors((3, 4), (5, 4), (7, 4))
+COLLECTIONS = 0
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +48,23 @@ def test_pybind_call(extension):
     summary = sealed(lambda: lambda x: extension.scaled(x.sin() + 1, 0.5)[0].cos())
     assert summary.variants == 2 and summary.findings[0].cause == "foreign-function"
     assert 0.5 < summary.compiled_share < 1
+
+
+def test_the_collectors_callbacks_are_not_taken_for_the_calls_own_effects():
+    def allocating(array):
+        return scipy.special.erf(array) + len([[] for _ in range(5000)])
+
+    def count(phase, info):
+        global COLLECTIONS
+        COLLECTIONS += 1
+
+    gc.callbacks.append(count)
+    try:
+        result = rehearse(allocating, [np.ones(3)], foreign=True).result
+        gc.collect(0)
+    finally:
+        gc.callbacks.remove(count)
+    assert result.shape == (3,) and COLLECTIONS and gc.isenabled()
 
 
 def test_call_that_writes_to_the_users_argument(extension):

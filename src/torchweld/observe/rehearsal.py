@@ -1,6 +1,7 @@
 """Running a piece of the program an extra time, stopping it before it does what cannot be undone."""
 
 import contextvars
+import gc
 import io
 import logging
 import sys
@@ -112,11 +113,16 @@ def rehearse(
             raise _Stopped
 
     def watched() -> Any:
+        # The collector runs other code's callbacks and finalizers, whose doings would be taken for the piece's.
+        was_collecting = gc.isenabled()
+        gc.disable()
         sys.setprofile(watch)
         try:
             return piece(*inputs)
         finally:
             sys.setprofile(outer)
+            if was_collecting:
+                gc.enable()
 
     outer, raised, context = sys.getprofile(), None, contextvars.copy_context()
     try:
