@@ -4,6 +4,7 @@ from harness import agree, assert_one_graph, repairs_of, tensors
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import torchweld
 from torchweld.engine.api import summarize
 
 
@@ -139,3 +140,24 @@ def test_a_size_from_data_is_still_compared_with_a_symbolic_size():
 
     calls = [(torch.ones(size) * sign,) for size, sign in [(3, 1), (3, 1), (4, 1), (4, 1), (5, 1), (5, -1)]]
     agree(lambda: program, calls, backend="aot_eager", dynamic=True)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_miss_leaves_the_history_of_an_activation_that_is_written_alone(backend):
+    def block(hidden):
+        same = hidden.mul_(2)
+        return same, (hidden.sin() if hidden.sum() > 0 else hidden.cos())
+
+    compiled = torchweld.compile(block, backend=backend)
+    for sign in (1, 1, 1, -1, 1, -1, -1):
+        results = []
+        for function in (compiled, block):
+            leaf = (sign * torch.linspace(0.1, 1, 6).view(2, 3)).requires_grad_()
+            hidden = leaf.t() + 0
+            same, other = function(hidden)
+            assert same is hidden
+            (hidden.square().sum() + other.sum()).backward()
+            results.append((hidden.detach(), other.detach(), leaf.grad))
+        torch.testing.assert_close(*results)
+    summary = summarize(compiled)
+    assert summary.misses and summary.variants == 2 and repairs_of(compiled) == {"assume"}

@@ -175,3 +175,18 @@ def test_function_without_source_runs_eager_and_says_so():
     exec("def program(x):\n    return work(plain(x))", namespace)
     summary = summarize(agree(lambda: namespace["program"], CALLS))
     assert summary.graphs_per_call == 0 and [finding.repair for finding in summary.findings] == ["fence"]
+
+
+def test_a_helper_between_fences_is_told_what_python_is_told():
+    def mask_for(keep):
+        return None if not torch.compiler.is_compiling() and keep.all() else keep.float()
+
+    def program(x):
+        mask = mask_for(x.sin() > 0)
+        torch._dynamo.graph_break()
+        return x.exp().cos() * 2 if mask is None else x.exp() * mask + 1
+
+    calls = [(torch.tensor([1.0, sign]),) for sign in (-1, -1, 1, -1, 1)]
+    findings = summarize(agree(lambda: program, calls)).findings
+    assert {finding.repair for finding in findings} == {"fence", "assume"}
+    assert not any("region_" in finding.function or "scope" in finding.function for finding in findings)

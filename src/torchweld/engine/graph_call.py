@@ -9,6 +9,7 @@ import torch
 from torch.fx import GraphModule
 
 from torchweld.engine import double_backward, unused_gradients
+from torchweld.engine.staged_writes import StagedWrites
 from torchweld.host.cursor import Declined
 from torchweld.host.graph_inputs import has_opaque_backward, has_own_behaviour, python_floats
 from torchweld.host.modes import is_checkpoint_signal, modes_kept, saves_elsewhere, unobserved
@@ -76,6 +77,7 @@ class GraphCall:
         self._unversioned: list[int] = []
         self._reach: unused_gradients.Reach = {}
         self._computed: list[int] = []
+        self._staged: StagedWrites | None = None
         self._can_replay, self._has_opaque_backward = False, has_opaque_backward(graph)
         self.draws = False
         self.operators = sum(isinstance(n.meta.get("example_value"), torch.Tensor) for n in graph.graph.nodes if n.args)
@@ -113,6 +115,9 @@ class GraphCall:
         self._repeatable = may_miss or size <= _CHEAP_TO_SAVE
         if self.written:
             self._overlap = self._overlap_of(inputs)
+        with_history = self._written_with_history(inputs)
+        if may_miss and with_history and not (self._overlap or self._unversioned or self.repointed):
+            self._staged = StagedWrites.plan(self.graph, with_history, given, outputs)
         writes_history = any(inputs[position].requires_grad for position in self.written)
         self._can_replay = not (self._overlap or self.repointed or writes_history or self._has_opaque_backward)
         self._computed = double_backward.computed_outputs(outputs, given)
@@ -127,8 +132,11 @@ class GraphCall:
         return self._can_replay and self._repeatable and self.graphs == 1 and not saves_elsewhere()
 
     def writes_into_autograd(self, inputs: Sequence[Any]) -> bool:
-        """Writing to a tensor that has a history changes that history, which no saved copy can restore."""
-        return torch.is_grad_enabled() and any(inputs[position].grad_fn is not None for position in self.written)
+        """Whether a miss would leave a tensor's history changed."""
+        return self._staged is None and bool(self._written_with_history(inputs))
+
+    def _written_with_history(self, inputs: Sequence[Any]) -> list[int]:
+        return [at for at in self.written if torch.is_grad_enabled() and inputs[at].grad_fn is not None]
 
     def checked(self, inputs: Sequence[Any], first: bool) -> None:
         """Sizes are checked at two values, and so is each float, which a compiler may bake in by mistake."""
@@ -156,7 +164,7 @@ class GraphCall:
         return self._numbers(inputs, self._checked_with) != self._checked_with
 
     def _numbers(self, inputs: Sequence[Any], positions: Any) -> dict[int, Any]:
-        return {p: inputs[p].tolist() if p in self._floats else inputs[p] for p in positions}
+        return {p: inputs[p].item() if p in self._floats else inputs[p] for p in positions}
 
     def _overlap_of(self, inputs: Sequence[Any]) -> list[Any]:
         written = {storage_key(inputs[position]): position for position in self.written}
@@ -185,6 +193,11 @@ class GraphCall:
             return run(*inputs)
         if not (self.written or self.repointed):
             return self._outputs(run, inputs, ())
+        if self._staged is not None:
+            return self._staged.run(lambda given: self._with_writes_saved(run, given), inputs)
+        return self._with_writes_saved(run, inputs)
+
+    def _with_writes_saved(self, run: Callable[..., Any], inputs: Sequence[Any]) -> Any:
         saved = [SavedTensor(inputs[position]) for position in self.written]
         saved += [SavedTensor(inputs[position], values=False) for position in self.repointed]
         outputs = self._outputs(run, inputs, saved)
@@ -209,7 +222,7 @@ class GraphCall:
                 unused_gradients.watch(self._reach, inputs, outputs)
             if not self._has_status:
                 return outputs
-            if status := outputs[-1].tolist():
+            if status := outputs[-1].item():
                 raise Miss(status=status)
             return outputs[:-1]
         except Exception as error:

@@ -100,7 +100,7 @@ class _Predictor:
     def ordered(self, variants: list[Variant], args: Any, kwargs: Any) -> list[Variant]:
         tensors = [value for value in (*args, *kwargs.values()) if type(value) is torch.Tensor]
         sizes = tuple([tensor.shape for tensor in tensors])
-        scalars = tuple([tensor.tolist() for tensor in tensors if tensor.is_cpu and not tensor.dim()])
+        scalars = tuple([tensor.item() for tensor in tensors if tensor.is_cpu and not tensor.dim()])
         self._keys = [*[(sizes, scalars)] * bool(scalars), (sizes, self._previous), sizes]
         for key in self._keys:
             if (likeliest := self._served.get(key)) is not None and likeliest in variants:

@@ -75,6 +75,7 @@ class Search:
         self._last_entries: list[Entry] = []
         self._usual_seconds: float | None = None
         self._static_variants = 0
+        self._is_among_python = not is_root
         self.distrust = False
 
     def reject(self, entry: Entry) -> None:
@@ -117,6 +118,10 @@ class Search:
         while isinstance(outcome, Blocked) and self._traces < _MOST_TRACES:
             if outcome.obstacle.is_a_block:
                 break
+            if outcome.attempt.answered_like_python:
+                self._is_among_python = False
+                outcome = trace(entries)
+                continue
             if wanted := outcome.attempt.wanted:
                 entries += wanted
                 outcome = trace(entries)
@@ -221,6 +226,7 @@ class Search:
     def _attempt(self, entries: list[Entry]) -> tuple[Attempt, list[Repair]]:
         attempt = Attempt(list(entries), self.memory, self._context.ledger.obstacles)
         attempt.runs_only_once, attempt.is_whole_program = self._context.eager_is_too_large, self._is_root
+        attempt.is_among_python = self._is_among_python
         attempt.layer_numbers, attempt.blocks = self._context.layers.numbers, self._context.layers.blocks
         return attempt, [repair(attempt) for repair in REPAIRS]
 

@@ -14,6 +14,7 @@ from torchweld.host.places import Frame, users_frame
 from torchweld.host.values import Recipe, Value
 from torchweld.observe.snapshot import Change
 from torchweld.plan.entry import Entry, Site
+from torchweld.source.building import written_name
 from torchweld.source.definition import site_of
 
 _DELIBERATE = r"(compiler|_dynamo)\.(disable|graph_break)|skip function graph_break"
@@ -128,6 +129,9 @@ class Attempt:
     subclasses: dict[str, Frame | None] = field(default_factory=dict)
     """Each tensor subclass that was met, and where it was first."""
     asked_if_compiling: bool = False
+    is_among_python: bool = False
+    """The region's variables go on to plain Python, which is told that it is not being compiled."""
+    answered_like_python: bool = False
     loops: int = 0
     """How many restructured loops the trace is inside. What holds on one turn says little about the next."""
     is_whole_program: bool = True
@@ -165,7 +169,7 @@ def finding_at(
     finding = Finding(cause, None, None, message, repair=repair, action=action, unchecked=unchecked)
     if frame is not None:
         finding.file, finding.line, finding.source = frame.file, frame.line, frame.text or None
-        finding.function = getattr(frame.code, "co_qualname", frame.code.co_name)
+        finding.function = written_name(frame.code)
     return finding
 
 

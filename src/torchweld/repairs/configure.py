@@ -105,7 +105,8 @@ class Configure(Repair):
             return cursor.wrap(None)
         if _NEEDLESS_LEAVES in self._switched and cursor.name_of(callee) == "requires_grad_":
             return self._leave_unmarked(cursor, cursor.receiver(callee), [*args, *kwargs.values()])
-        if cursor.name_of(callee) == "is_current_stream_capturing" and EAGER_BRANCHES in self.entries:
+        takes_eager_branches = EAGER_BRANCHES in self.entries or self.attempt.answered_like_python
+        if cursor.name_of(callee) == "is_current_stream_capturing" and takes_eager_branches:
             # Code that is told that it is not being compiled asks this next, and Dynamo cannot trace it.
             return cursor.wrap(False) if str(cursor.peek(callee).__module__).startswith("torch.") else None
         if args or cursor.name_of(callee) not in ("is_compiling", "is_dynamo_compiling"):
@@ -115,8 +116,12 @@ class Configure(Repair):
             return None
         if is_infrastructure(frames[-1].file):
             return None
-        self.attempt.asked_if_compiling = True
         if EAGER_BRANCHES not in self.entries:
+            # A module's results are meant to be the same either way. A helper's, such as a mask or None, are not.
+            if self.attempt.is_among_python and all(frame.code.co_name != "forward" for frame in frames):
+                self.attempt.answered_like_python = True
+                return cursor.wrap(False)
+            self.attempt.asked_if_compiling = True
             return None
         message = "the code does something else when it is compiled, and the results then differ from eager's"
         self.attempt.record(EAGER_BRANCHES, frames[-1], message, "tells it that it is not being compiled")

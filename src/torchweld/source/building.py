@@ -3,6 +3,7 @@
 import __future__
 
 import ast
+import re
 from collections.abc import Iterable
 from types import CodeType
 from typing import Any
@@ -30,6 +31,12 @@ def build_code(node: ast.FunctionDef | ast.Lambda, like: CodeType, owner: str | 
     if hasattr(like, "co_qualname") and code.co_name == like.co_name:
         code = code.replace(co_qualname=like.co_qualname)
     return code
+
+
+def written_name(code: CodeType) -> str:
+    """The qualified name that the source gives ``code``, without the scopes and regions that were built round it."""
+    name = getattr(code, "co_qualname", code.co_name)
+    return re.sub(r"^scope\.<locals>\.___\.?|\.<locals>\.region_\d+_", "", name)
 
 
 def nested_codes(code: CodeType) -> list[CodeType]:

@@ -37,7 +37,7 @@ def tensor_difference(
     """
     if why := form_difference(got, want):
         return why
-    if want.is_meta:
+    if want.is_meta or _are_identical(got, want):
         return None
     got_values, want_values = _values(got), _values(want)
     if got_values.shape != want_values.shape:
@@ -75,6 +75,12 @@ def relative_difference(got: torch.Tensor, want: torch.Tensor) -> float:
     scale = _typical_size(want)
     ratios = (((a - b).abs() / (b.abs() + scale)).nan_to_num(0.0, 0.0, 0.0) for a, b in _chunks(got, want))
     return max(float(ratio.max()) for ratio in ratios)
+
+
+def _are_identical(got: torch.Tensor, want: torch.Tensor) -> bool:
+    """The usual case in a call check, which then needs no copy in float64."""
+    is_plain = type(got) is type(want) is torch.Tensor and want.layout is torch.strided and not want.is_nested
+    return is_plain and want.dtype in _TOLERANCE and torch.equal(got, want)
 
 
 def _is_inexact(tensor: torch.Tensor) -> bool:

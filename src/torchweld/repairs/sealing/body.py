@@ -50,7 +50,7 @@ def take_apart(result: Any, tensors: Sequence[torch.Tensor]) -> tuple[TreeSpec, 
             outputs.append(torch.from_numpy(numpy.array(part, order="C")))
         elif type(part) in _NUMBERS:
             leaves.append(Leaf("number", type(part)))
-            outputs.append(torch.tensor(part, dtype=_NUMBERS[type(part)]))
+            outputs.append(torch.scalar_tensor(part, dtype=_NUMBERS[type(part)]))
         elif part is None or isinstance(part, (str, torch.dtype, torch.device)):
             leaves.append(Leaf("constant", part))
         else:
@@ -99,8 +99,8 @@ class SealedBody:
         signature = self.signature
         count = len(signature.written)
         tensors = [tensor.detach() if tensor.requires_grad else tensor for tensor in arguments[:count]]
-        if signature.has_status and arguments[count].tolist():
-            raise Miss(status=arguments[count].tolist())
+        if signature.has_status and (status := arguments[count].item()):
+            raise Miss(status=status)
         numbers = arguments[count + signature.has_status] if signature.has_numbers else ()
         result = self._run(tensors, numbers)
         if result is None and self.leaves == _NOTHING:
