@@ -142,3 +142,33 @@ def test_math_on_a_tensors_value_stays_in_the_graph_and_raises_as_eager():
     assert_one_graph(compiled)
     with pytest.raises(ValueError, match=r"math domain error|expected a positive input"):
         compiled(-torch.ones(3, 4))
+
+
+class Framing(nn.Module):
+    def __init__(self, counts=False):
+        super().__init__()
+        self.counts = counts
+        self.register_buffer("hop", torch.tensor(4))
+        self.register_buffer("window", torch.tensor(6))
+
+    def forward(self, x):
+        frames = torch.ceil((x.shape[-1] - self.window) / self.hop + 1).to(torch.int64)
+        padded = nn.functional.pad(x, (self.window - self.hop, (frames - 1) * self.hop + self.window - x.shape[-1]))
+        if self.counts:
+            self.window.add_(1)
+        return padded.sin()
+
+
+def test_sizes_from_fixed_buffers_serve_every_length_and_follow_a_change():
+    calls = tensors(*[(2, length) for length in range(7, 24)], rounds=1)
+    compiled = agree(Framing, calls, backend="aot_eager")
+    assert_one_graph(compiled)
+    assert repairs_of(compiled) == {"restructure", "assume"} and summarize(compiled).variants == 2
+    compiled.hop.data.fill_(3)
+    for (x,) in calls[:4]:
+        torch.testing.assert_close(compiled(x), compiled._orig_mod(x))
+
+
+def test_a_buffer_that_the_call_changes_is_not_taken_as_fixed():
+    summary = summarize(agree(lambda: Framing(counts=True), tensors((2, 20), rounds=6), backend="aot_eager"))
+    assert not summary.misses and summary.variants == 1

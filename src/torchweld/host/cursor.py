@@ -464,6 +464,12 @@ class Cursor:
         base = fake if fake._base is None else fake._base
         return any(node.meta.get("example_value") is base for node in self._inputs())
 
+    def buffer_at(self, node: torch.fx.Node) -> Value | None:
+        """The module's buffer that an input of the graph stands for."""
+        origin = getattr(node.meta.get("grapharg"), "source", None)
+        is_buffer = origin is not None and "._buffers[" in source_name(origin)
+        return self._output.input_source_to_var.get(origin) if is_buffer else None
+
     def inputs_with_gradients(self) -> int:
         """How often the graph so far uses an input that requires a gradient."""
         return sum(len(n.users) for n in self._inputs() if getattr(n.meta.get("example_value"), "requires_grad", False))

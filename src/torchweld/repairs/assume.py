@@ -51,7 +51,7 @@ class Assume(Repair):
 
     def truth(self, cursor: Cursor, tensor: Value) -> bool | None:
         frame, site = where(cursor)
-        if not self._may(cursor, site) or len(self.attempt.branches) >= _MOST_BRANCHES:
+        if not self._may(cursor, site) or not has_room_to_assume(self.attempt):
             return None
         if (entry := self._branch_at(frame, site)) is None:
             return None
@@ -216,6 +216,10 @@ class Assume(Repair):
             self.attempt.status = status
             self.attempt.branches.append(entry)
         return status
+
+
+def has_room_to_assume(attempt: Attempt) -> bool:
+    return len(attempt.branches) < _MOST_BRANCHES and not (attempt.runs_only_once or attempt.loops)
 
 
 def _add_before(graph: GraphModule, before: Node, function: Any, *operands: Any) -> Node:

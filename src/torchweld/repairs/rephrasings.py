@@ -18,6 +18,11 @@ def is_nonzero(tensor: torch.Tensor) -> Any:
     return (tensor != 0).item()
 
 
+def has_value(tensor: torch.Tensor, value: int) -> bool:
+    """``assume`` answers this, and has the graph test it."""
+    return bool(tensor == value)
+
+
 def tolist(tensor: torch.Tensor) -> Any:
     return [tolist(row) for row in tensor.unbind()] if tensor.dim() else tensor.item()
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from torchweld.causes import Cause
 from torchweld.host.control_flow import new_flow
@@ -14,6 +15,7 @@ from torchweld.host.tensors import may_write_in_place
 from torchweld.host.values import Value
 from torchweld.plan.entry import Entry
 from torchweld.repairs import rephrasings
+from torchweld.repairs.assume import Assume, has_room_to_assume
 from torchweld.repairs.base import Attempt, Obstacle, Repair, where
 from torchweld.repairs.size_arithmetic import from_sizes
 from torchweld.source.definition import definition_of
@@ -35,6 +37,7 @@ class Restructure(Repair):
     def __init__(self, attempt: Attempt) -> None:
         super().__init__(attempt)
         self._copied: list[tuple[Entry, Value, int]] = []
+        self._fixed: set[Node] = set()
 
     @classmethod
     def propose(cls, obstacle: Obstacle) -> Iterator[Entry]:
@@ -147,18 +150,42 @@ class Restructure(Repair):
             items = cursor.items(value)
             sizes = [self._sizes(cursor, item) for item in items]
             return value if all(map(operator.is_, sizes, items)) else cursor.wrap(tuple(sizes))
-        return self._number(cursor, value) if _is_integer(cursor, value) else value
+        return self._number(cursor, value, is_a_size=True) if _is_integer(cursor, value) else value
 
-    def _number(self, cursor: Cursor, tensor: Value) -> Value:
+    def _number(self, cursor: Cursor, tensor: Value, is_a_size: bool = False) -> Value:
         """A scalar tensor as a number. One that was computed from sizes alone needs no look at the data."""
-        known = from_sizes(cursor, cursor.node(tensor))
-        if known is None:
-            return cursor.method(cursor.as_tensor(tensor), "item")
         frame, site = where(cursor)
         entry = Entry.of(self.name, Cause.SCALAR_EXTRACTION, site, arithmetic=True)
+        buffers: list[Node] = []
+
+        def held(node: Node) -> int | None:
+            if not is_a_size or (buffer := cursor.buffer_at(node)) is None or not self._may_assume(cursor, entry):
+                return None
+            buffers.append(node)
+            return int(cursor.real(buffer))
+
+        known = from_sizes(cursor, cursor.node(tensor), held)
+        if known is None:
+            return cursor.method(cursor.as_tensor(tensor), "item")
+        for node in buffers:
+            self._assume_fixed(cursor, entry, node)
         self.attempt.record(entry, frame, "a size is held in a tensor", "does its arithmetic on sizes instead")
-        self.attempt.witness("arithmetic", entry, cursor, reads=makers_of(cursor.node(tensor)))
+        if not buffers:
+            self.attempt.witness("arithmetic", entry, cursor, reads=makers_of(cursor.node(tensor)))
         return known
+
+    def _may_assume(self, cursor: Cursor, entry: Entry) -> bool:
+        attempt = self.attempt
+        is_allowed = attempt.may(self.name, entry.site) and attempt.may(Assume.name, entry.site)
+        return is_allowed and has_room_to_assume(attempt) and not cursor.in_subgraph
+
+    def _assume_fixed(self, cursor: Cursor, entry: Entry, node: Node) -> None:
+        """A buffer that gives a size is part of the model's design. The graph tests that it has kept its value."""
+        if node not in self._fixed:
+            self._fixed.add(node)
+            buffer = cursor.buffer_at(node)
+            cursor.call(rephrasings.has_value, buffer, int(cursor.real(buffer)))
+            self._copied.append((entry, buffer, cursor.writes_so_far(buffer)))
 
     def compared(self, cursor: Cursor, operand: Value) -> Value | None:
         """Comparing two lists reads each scalar tensor in them into Python."""
