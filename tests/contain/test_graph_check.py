@@ -9,6 +9,7 @@ from torch.fx import symbolic_trace
 from torch.utils.checkpoint import checkpoint
 
 from torchweld.verify.graph_check import check_graph
+from torchweld.verify.precision import Float64, NarrowCalls
 
 ticks = itertools.count()
 
@@ -186,6 +187,20 @@ def test_float64_runs_round_an_operator_that_refuses_it():
     x = torch.randn(64)
     assert verdict(eager, lambda x: (x * 2,), x).failure is None
     assert verdict(eager, lambda x: (x * 2.2,), x).failure
+
+
+def test_float64_reaches_convolutions_and_gradients():
+    x, weight, bias = torch.randn(1, 2, 5), torch.randn(2, 2, 1, requires_grad=True), torch.randn(2)
+
+    def gradient(x, weight, bias):
+        output = torch.conv1d((x + 3e4) - 3e4, weight, bias)
+        return output, torch.autograd.grad(output.square().sum(), weight)[0]
+
+    with Float64(NarrowCalls()):
+        output, found = gradient(x, weight, bias)
+    exact, wanted = gradient(x.double(), weight.double(), bias.double())
+    torch.testing.assert_close((output, found), (exact, wanted.float()))
+    assert not torch.allclose(gradient(x, weight, bias)[1], found)
 
 
 def test_a_near_tie_may_fall_either_way_but_a_clear_winner_may_not():

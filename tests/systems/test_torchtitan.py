@@ -18,6 +18,8 @@ pytestmark = [
     pytest.mark.usefixtures("flex_backward_on_cpu"),
 ]
 SIZES = {"dim": 32, "n_layers": 2, "n_heads": 2, "vocab_size": 6, "multiple_of": 16, "max_seq_len": 16}
+# One for the process: after a reset, torch 2.7's cache holds a bare pointer to the backend, which must not be freed.
+ATTEND = torch.compile(flex_attention, backend="aot_eager")
 
 
 @pytest.fixture
@@ -26,7 +28,7 @@ def build(monkeypatch):
     from torchtitan.models import attention
     from torchtitan.models.llama3 import Transformer, TransformerModelArgs
 
-    attend, on_cpu = torch.compile(flex_attention, backend="aot_eager"), partial(create_block_mask, device="cpu")
+    attend, on_cpu = ATTEND, partial(create_block_mask, device="cpu")
     if is_old := version("torchtitan") == "0.1.0":
         monkeypatch.setattr(attention.FlexAttention, "flex_attn", attend)
         monkeypatch.setattr(attention.FlexAttention, "compiled_create_block_mask", on_cpu)

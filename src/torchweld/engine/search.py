@@ -216,7 +216,7 @@ class Search:
             context.ledger.found_stale(attempt.stale)
         if built[0] is None:
             return TooSmall()
-        self._usual_seconds = usual_seconds(built[0].graph)
+        self._usual_seconds = self._usual_seconds or usual_seconds(built[0].graph, self._budget.used())
         self._static_variants += STATIC_FOR_NOW in entries
         graph_inputs.release_inputs(built[0].graph)
         variant = Variant(captured, attempt, *built)

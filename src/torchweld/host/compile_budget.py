@@ -12,22 +12,30 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torchweld.host.hooks import patched
 from torchweld.host.oracle import symbol_hints
 
-_SECONDS, _SECONDS_FOR_A_NODE = 30.0, 0.15
-_BACKWARD_FACTOR = 3
+_SECONDS, _SECONDS_FOR_A_NODE = 30.0, 0.04
+_BACKWARD_FACTOR = _SYMBOLIC_FACTOR = 3
 
 
-def usual_seconds(graph: GraphModule) -> float:
-    """Several times what tracing and lowering such a graph takes, the C++ compiler aside."""
+def usual_seconds(graph: GraphModule, first_compile: float) -> float:
+    """Well over what tracing and lowering such a graph takes, the C++ compiler aside.
+
+    ``first_compile`` allows for a slow machine, and the graph's size for a first compile that came from a cache.
+    """
     nodes = sum(len(part.graph.nodes) for part in graph.modules() if isinstance(part, GraphModule))
-    return _SECONDS + _SECONDS_FOR_A_NODE * nodes * (_BACKWARD_FACTOR if torch.is_grad_enabled() else 1)
+    by_size = _SECONDS + _SECONDS_FOR_A_NODE * nodes * (_BACKWARD_FACTOR if torch.is_grad_enabled() else 1)
+    return max(by_size, _SYMBOLIC_FACTOR * first_compile)
 
 
 class SymbolicBudget:
     """Only this thread's processor time counts, so a busy machine does not."""
 
     def __init__(self, seconds: float | None) -> None:
-        self._deadline = None if seconds is None else time.thread_time() + seconds
+        self._start = time.thread_time()
+        self._deadline = None if seconds is None else self._start + seconds
         self.is_spent = False
+
+    def used(self) -> float:
+        return time.thread_time() - self._start
 
     def lift(self) -> None:
         self._deadline = None

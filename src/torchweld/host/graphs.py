@@ -64,13 +64,19 @@ def plain_forward(module: GraphModule) -> Callable[..., Any]:
     """
     graphs = [part for part in module.modules() if isinstance(part, GraphModule)]
     if not any(is_checkpoint(node) for part in graphs for node in part.graph.nodes):
-        return module.forward
+        return quiet_forward(module)
     module = copy_graph(module)
     for part in (part for part in module.modules() if isinstance(part, GraphModule)):
         for node in filter(is_checkpoint, part.graph.nodes):
             node.target = _checkpointed
             node.kwargs = {name: value for name, value in node.kwargs.items() if name not in _CHECKPOINT_OPTIONS}
         part.recompile()
+    return quiet_forward(module)
+
+
+def quiet_forward(module: GraphModule) -> Callable[..., Any]:
+    """Until its code has been generated, a lazy graph's ``forward`` prints each error that passes through it."""
+    _ = module.code
     return module.forward
 
 

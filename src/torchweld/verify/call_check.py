@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from torchweld.host.graphs import quiet_forward
 from torchweld.host.modes import modes_kept, unobserved
 from torchweld.host.tensors import flatten, plain_tensors, storage_key
 from torchweld.observe.journal import SavedTensor
@@ -77,7 +78,7 @@ class CallCheck:
         given = stand_ins(inputs)[0]
         self._written = [(inputs[position], given[position]) for position in repointed]
         if not MarkingRun.is_needed(graph):
-            return graph(*given)
+            return quiet_forward(graph)(*given)
         self._marks = MarkingRun(graph)
         return self._marks.run(*given)
 

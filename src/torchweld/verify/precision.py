@@ -1,11 +1,14 @@
 """Two ways to learn how much of a difference rounding can explain: compute in float64, or round differently."""
 
+import re
 from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
+from torchweld.host.modes import current_backward_node
 from torchweld.host.operator_calls import OperatorCall, OperatorRewrite
 from torchweld.host.tensors import flatten, unflatten
 
@@ -15,6 +18,7 @@ _WIDER = {
     torch.float32: torch.float64,
     torch.complex64: torch.complex128,
 }
+_REFUSES_MIXED_TYPES = re.compile(r"conv(_transpose)?\dd|scaled_dot_product_attention")
 
 
 def _map(change: Callable[[Any], Any], tree: Any) -> Any:
@@ -49,18 +53,38 @@ class NarrowCalls(OperatorRewrite):
         return call.run()
 
 
+class _AgreeingTypes(TorchFunctionMode):
+    """Some functions, such as a convolution with a bias, refuse mixed types before any operator is called."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _REFUSES_MIXED_TYPES.fullmatch(getattr(func, "__name__", "")):
+            args, kwargs = _map(widened, (args, kwargs))
+        return func(*args, **(kwargs or {}))
+
+
 class Float64(OperatorRewrite):
     """Computes in float64. Each operand is widened as it is used, so no wide copy of the weights is kept."""
 
     def __init__(self, narrow: NarrowCalls) -> None:
         super().__init__()
-        self._dtypes = narrow.dtypes
+        self._dtypes, self._agreeing = narrow.dtypes, _AgreeingTypes()
+
+    def __enter__(self) -> Any:
+        self._agreeing.__enter__()
+        return super().__enter__()
+
+    def __exit__(self, *raised: Any) -> None:
+        super().__exit__(*raised)
+        self._agreeing.__exit__(*raised)
 
     def rewrite(self, call: OperatorCall) -> Any:
         if _depends_on_dtype(call):
             dtypes = iter(self._dtypes[call.name].popleft())
             result = _run_on_copies(call, lambda leaf: leaf.to(next(dtypes)) if torch.is_tensor(leaf) else leaf)
             return result if call.is_view or call.written() else _map(widened, result)
+        if call.name == "aten::_to_copy" and current_backward_node() is not None and not torch.is_grad_enabled():
+            # Autograd hands a narrow input its gradient in that input's type, and accepts no other.
+            return call.run()
         if call.is_view:
             return _run_on_copies(call, lambda leaf: leaf if torch.is_tensor(leaf) else widened(leaf))
         result = _run_on_copies(call, widened)
