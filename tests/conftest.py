@@ -19,7 +19,11 @@ LIMITS = {
     ),
     "Dynamo traces less of Python": (
         TORCH < (2, 13),
-        "test_an_optimizers_step_is_one_graph[True]",
+        *[
+            f"test_an_optimizers_step_is_one_graph[{kind}{form}-falling-aot_eager]"
+            for kind in ("adam", "sgd")
+            for form in ("", "-foreach")
+        ],
         "test_split_function_equals_eager_and_is_compiled[handlers]",
     ),
     "nothing is assumed inside a checkpoint, and restructure declines more": (

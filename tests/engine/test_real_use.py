@@ -3,6 +3,7 @@
 import inspect
 import logging
 import threading
+from functools import partial
 
 import pytest
 import torch
@@ -13,13 +14,29 @@ import torchweld
 from torchweld.engine.api import summarize
 from torchweld.verify.call_check import CallCheck
 
+OPTIMIZERS = {
+    "adam": torch.optim.AdamW,
+    "adam-foreach": partial(torch.optim.AdamW, foreach=True),
+    "sgd": partial(torch.optim.SGD, momentum=0.9),
+    "sgd-foreach": partial(torch.optim.SGD, foreach=True),
+}
 
-@pytest.mark.parametrize("scheduled", [False, True])
-def test_an_optimizers_step_is_one_graph(scheduled):
+
+@pytest.mark.parametrize(
+    ("kind", "schedule", "backend"),
+    [
+        ("adam", "fixed", "aot_eager"),
+        *[(kind, "falling", "aot_eager") for kind in OPTIMIZERS],
+        ("sgd", "falling", "inductor"),
+    ],
+)
+def test_an_optimizers_step_is_one_graph(kind, schedule, backend):
+    scheduled = schedule == "falling"
+
     def train(compiler):
         seed(0)
         model = nn.Linear(4, 2)
-        optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+        optimizer = OPTIMIZERS[kind](model.parameters(), 0.01)
         schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9) if scheduled else None
         step = compiler(lambda: optimizer.step())
         for _ in range(8):
@@ -30,9 +47,10 @@ def test_an_optimizers_step_is_one_graph(scheduled):
                 schedule.step()
         return step, [list(model.parameters()), optimizer.state_dict()]
 
-    step, got = train(lambda step: torchweld.compile(step, backend="aot_eager"))
+    step, got = train(lambda step: torchweld.compile(step, backend=backend))
     assert_same(got, train(lambda step: step)[1])
     assert_one_graph(step)
+    assert summarize(step).eager_calls <= 4
 
 
 class Adapted(nn.Module):

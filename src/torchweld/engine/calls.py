@@ -28,7 +28,7 @@ class Call:
 
     def through(self, variant: Variant) -> Any:
         self.route.append(variant)
-        result = variant(*self.parts)
+        result = variant.call(*self.parts)
         if type(result) is NoAnswer and result is not MISSED:
             self.route.pop()
         return result

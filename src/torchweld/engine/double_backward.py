@@ -13,7 +13,7 @@ from torch.fx import GraphModule
 
 from torchweld.host.isolation import view_base
 from torchweld.host.modes import backward_keeps_graph, current_backward_node, modes_kept, save_modes
-from torchweld.host.tensors import leaves_of, storage_key, version
+from torchweld.host.tensors import flatten, storage_key, version
 from torchweld.observe.journal import SavedTensor
 from torchweld.observe.streams import RandomState, random_streams_kept
 
@@ -31,7 +31,7 @@ def notice(answer: Any, tell: Callable[[], None]) -> None:
         if torch.is_grad_enabled():
             tell()
 
-    for value in leaves_of(answer):
+    for value in flatten(answer)[0]:
         if isinstance(value, torch.Tensor) and value.grad_fn is not None:
             value.grad_fn.register_prehook(look)
 

@@ -143,7 +143,7 @@ class Fences:
             self._by_key[function.__code__, wrapped, key] = None
         if not isinstance(region, Region) or modes.wants_eager():
             return callee(*args, **kwargs)
-        return region(callee, args, kwargs)
+        return region.call(callee, args, kwargs)
 
     def _region_for(self, callee: Any, function: FunctionType, owner: Any) -> Region | None:
         code = function.__code__

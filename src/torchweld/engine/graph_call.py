@@ -171,7 +171,7 @@ class GraphCall:
         shared = [(p, written[key]) for p in self._tensors if (key := storage_key(inputs[p])) in written]
         return [(p, q, inputs[p].storage_offset(), inputs[q].storage_offset()) for p, q in shared if p != q]
 
-    def __call__(self, *inputs: Any) -> Any:
+    def call(self, *inputs: Any) -> Any:
         if self._subclassed:
             inputs = self.plain(inputs)
         if self.written and self._overlap_of(inputs) != self._overlap:

@@ -60,7 +60,7 @@ class Program:
         self._has_raced = False
         self.detour = self._with_fixed_weights if FREEZING in self._choices else None
 
-    def __call__(self, fn: Callable[..., Any], args: Any, kwargs: Any, direct: bool = False) -> Any:
+    def call(self, fn: Callable[..., Any], args: Any, kwargs: Any, direct: bool = False) -> Any:
         if self.disabled or wants_eager():
             return fn(*args, **kwargs)
         if self.detour is not None and not direct:
@@ -74,7 +74,7 @@ class Program:
             if self._steady_at == steps != self._measured_at and self._root.split is not None:
                 result = self._measure(fn, args, kwargs)
             else:
-                result = self._root(fn, args, kwargs)
+                result = self._root.call(fn, args, kwargs)
         finally:
             set_frame_hook(outer)
         if context.learning_steps == steps:
@@ -96,7 +96,7 @@ class Program:
             calls, frozen = self.context.calls, self.context.frozen
             self._start()
             self.context.calls, self.context.frozen = calls, frozen
-        return self(fn, args, kwargs, direct=True)
+        return self.call(fn, args, kwargs, direct=True)
 
     def _start_race(self, args: Any, kwargs: Any) -> None:
         context = self.context
@@ -107,7 +107,7 @@ class Program:
             self._has_raced, self.detour = True, partial(self._in_race, pace.Race(pace.sizes_of(args, kwargs)))
 
     def _in_race(self, race: pace.Race, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        eager, compiled = partial(self._in_eager, fn, args, kwargs), partial(self, fn, args, kwargs, True)
+        eager, compiled = partial(self._in_eager, fn, args, kwargs), partial(self.call, fn, args, kwargs, True)
         result = race.run(pace.sizes_of(args, kwargs), eager, compiled)
         if race.is_over:
             self.detour = None
@@ -120,7 +120,7 @@ class Program:
     def _unless_slower(self, sizes: tuple[Any, ...], fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if not torch.is_grad_enabled() and pace.sizes_of(args, kwargs) == sizes:
             return self._in_eager(fn, args, kwargs)
-        return self(fn, args, kwargs, direct=True)
+        return self.call(fn, args, kwargs, direct=True)
 
     def _in_eager(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self.context.calls += 1
@@ -131,11 +131,11 @@ class Program:
         """A fenced program's share cannot be read from its graphs, so one steady call is counted."""
         tally = self.context.tally
         if not profiling.can_count() or tally.measuring is not None:
-            return self._root(fn, args, kwargs)
+            return self._root.call(fn, args, kwargs)
         tally.measuring, before = _Measurement(), (self.context.learning_steps, self.context.misses)
         try:
             with profiling.counting_operators() as outside:
-                result = self._root(fn, args, kwargs)
+                result = self._root.call(fn, args, kwargs)
             # A call that traces or misses runs operators that a steady call does not.
             if before == (self.context.learning_steps, self.context.misses):
                 self._measured_at, self._share = self._steady_at, _share_of(tally.measuring.graphs, outside[0])

@@ -29,7 +29,7 @@ class Region:
         self._predictor: _Predictor | None = None
         """Set only once there is a choice, as asking it takes time."""
 
-    def __call__(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def call(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         route: list[Any] = []
         if torch.is_grad_enabled():
             checkpoints, recomputation = enclosing_checkpoints()
@@ -48,7 +48,7 @@ class Region:
             due, variants = variants, []
         for variant in variants:
             route.append(variant)
-            result = variant(fn, args, kwargs)
+            result = variant.call(fn, args, kwargs)
             if type(result) is not NoAnswer:
                 if predictor is not None:
                     predictor.served(variant)
@@ -74,7 +74,7 @@ class Region:
         for step in route:
             if step is SPLIT and self.split is not None:
                 return self.split(fn, args, kwargs)
-            if isinstance(step, Variant) and type(result := step(fn, args, kwargs)) is not NoAnswer:
+            if isinstance(step, Variant) and type(result := step.call(fn, args, kwargs)) is not NoAnswer:
                 return result
         return fn(*args, **kwargs)
 

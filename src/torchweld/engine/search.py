@@ -189,7 +189,7 @@ class Search:
             except _NotWorthIt:
                 small.append(True)
                 raise
-            return built[0]
+            return built[0].call
 
         fn, args, kwargs = call
         hoisted: list[Any] = []

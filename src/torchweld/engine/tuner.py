@@ -101,7 +101,7 @@ class Tuner:
         """Each choice is tried on top of those kept so far. The last row that is kept is the best."""
         kept: tuple[str, ...] = ()
         best = self._warmed_up(kept)
-        eager, untuned = self._side_by_side(lambda fn, args, kwargs: fn(*args, **kwargs), best, rounds)
+        eager, untuned = self._side_by_side(lambda fn, args, kwargs: fn(*args, **kwargs), best.call, rounds)
         yield Row(("eager",), statistics.median(eager))
         yield Row(kept, statistics.median(untuned), _speed(untuned, eager), "kept")
         for choice in choices:
@@ -112,7 +112,7 @@ class Tuner:
             except Exception as error:
                 row.verdict = f"raises {type(error).__name__}"
             if not row.verdict:
-                theirs, ours = self._side_by_side(best, candidate, rounds)
+                theirs, ours = self._side_by_side(best.call, candidate.call, rounds)
                 row.seconds, row.speed = statistics.median(ours), _speed(ours, theirs)
                 row.verdict = "kept" if row.speed >= _WORTH_KEEPING else "no faster"
             if row.verdict == "kept":
@@ -124,10 +124,10 @@ class Tuner:
         settings = tuning.with_choices(replace(self.program.settings, plan=None, verify=True), choices)
         program = Program(self.program.name, settings)
         # With a detour in place, no race against eager disturbs the timing.
-        program.detour = partial(program, direct=True)
+        program.detour = partial(program.call, direct=True)
         for _ in range(_MOST_WARM_UP_ROUNDS):
             steps = program.context.learning_steps
-            self._round(program)
+            self._round(program.call)
             if program.context.learning_steps == steps:
                 break
         return program

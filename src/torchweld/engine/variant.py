@@ -68,7 +68,7 @@ class Variant:
         is_assertion = re.search(r"\bz?uf?\d+\b|[Aa]ssert|Expected cond", text)
         return next(iter(named or (self._guesses.values() if is_assertion else ())), None)
 
-    def __call__(self, fn: Callable[..., Any], args: Any, kwargs: Any, check: CallCheck | None = None) -> Any:
+    def call(self, fn: Callable[..., Any], args: Any, kwargs: Any, check: CallCheck | None = None) -> Any:
         scope = {"fn": fn, "args": args, "kwargs": kwargs, "hoisted": None, "deferred": None}
         if self._is_bare and check is None:
             if not self._fits(scope):
@@ -181,7 +181,7 @@ class Variant:
         check = CallCheck([fn, args, kwargs])
         self.graph.trial = check
         try:
-            result = check.trial(lambda: self(fn, args, kwargs, check))
+            result = check.trial(lambda: self.call(fn, args, kwargs, check))
         finally:
             self.graph.trial = None
         return result if type(result) is NoAnswer else check

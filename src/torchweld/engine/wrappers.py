@@ -44,7 +44,7 @@ def weld_function(function: Callable[..., Any], settings: Settings) -> Callable[
     def welded(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return function(*args, **kwargs)
-        return program(function, args, kwargs)
+        return program.call(function, args, kwargs)
 
     setattr(welded, _PROGRAM, (program, weakref.ref(welded)))
     return welded
@@ -70,7 +70,7 @@ class WeldedModule:
             return torch.nn.Module.__call__(self, *args, **kwargs)
         if is_dynamo_compiling():
             return self._torchweld_original(*args, **kwargs)
-        return self._torchweld_program(self._torchweld_original, args, kwargs)
+        return self._torchweld_program.call(self._torchweld_original, args, kwargs)
 
     @property
     def _orig_mod(self) -> Any:
@@ -94,7 +94,7 @@ class WeldedModule:
         program = self._torchweld_program
 
         def forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return program(original, args, kwargs)
+            return program.call(original, args, kwargs)
 
         # Callers read a model's signature to learn which inputs it takes.
         if isinstance(original, MethodType):

@@ -28,10 +28,6 @@ _UNDECLARED_WRITES = ("running_mean", "running_var")
 _READS = ("aten::_local_scalar_dense", "aten::is_nonzero", "aten::equal", "aten::allclose")
 
 
-def leaves_of(value: Any) -> list[Any]:
-    return list(_pytree.tree_leaves(value))
-
-
 def version(tensor: torch.Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 import torch._dynamo
-from torch._dynamo import config, convert_frame, guards
+from torch._dynamo import config, convert_frame, guards, symbolic_convert
 from torch.fx import GraphModule
 
 from torchweld.host.hooks import ENTRY_FILE, Hooks, Listener, patched, raised_by_program
@@ -103,6 +103,7 @@ class Tracer:
     def __init__(self, dynamic: bool | None) -> None:
         self._dynamic, self._name = dynamic, f"entry_{next(self._serial)}"
         self._seen_sizes: dict[str, Any] = {}
+        self._fixed_floats: set[str] = set()
         weakref.finalize(self, _forget_sizes, self._name)
 
     def trace(
@@ -145,6 +146,7 @@ class Tracer:
             stack.callback(oracle.close)
             stack.enter_context(quiet())
             stack.enter_context(config.patch(supported({**_ALWAYS, **settings})))
+            stack.enter_context(_own_fixed_floats(self._fixed_floats))
             stack.enter_context(hooks.installed())
             stack.enter_context(patched(convert_frame, "_compile", convert))
             stack.enter_context(patched(convert_frame, "has_tensor_in_frame", lambda original, frame: True))
@@ -208,6 +210,20 @@ def _concrete(example: Any, hints: dict[Any, Any]) -> Any:
     if isinstance(example, (torch.SymInt, torch.SymFloat, torch.SymBool)):
         return example.node.pytype(example.node.expr.xreplace(hints))
     return example
+
+
+@contextmanager
+def _own_fixed_floats(names: set[str]) -> Iterator[None]:
+    """torch notes for the whole process which floats it had to fix, by names that all our entries have in common."""
+    state: Any = getattr(symbolic_convert, "TensorifyState", None)
+    if not hasattr(state, "force_specializations"):
+        yield
+        return
+    others, state.force_specializations = state.force_specializations, names
+    try:
+        yield
+    finally:
+        state.force_specializations = others
 
 
 def _forget_sizes(name: str) -> None:

@@ -1,5 +1,7 @@
 """generalize: a Python value that has changed becomes an input, so that one variant serves all its values."""
 
+from typing import Any
+
 import torch
 
 from torchweld.causes import Cause
@@ -8,6 +10,7 @@ from torchweld.host.places import readable_path
 from torchweld.host.values import Value
 from torchweld.plan.entry import Entry
 from torchweld.repairs.base import Attempt, Repair, where
+from torchweld.repairs.factors import with_factor_as_input
 from torchweld.repairs.rephrasings import needs_plain_numbers
 
 
@@ -57,10 +60,19 @@ class Generalize(Repair):
         return cursor.hoisted_input(item, varying=True)
 
     def call(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
-        """Dynamo fixes the argument of most of ``math``, so a schedule would compile once for each step."""
-        function = cursor.peek(callee)
-        if kwargs or not needs_plain_numbers(function) or not self.attempt.may(self.name):
+        if not self.attempt.may(self.name):
             return None
+        if needs_plain_numbers(function := cursor.peek(callee)) and not kwargs:
+            return self._before_the_graph(cursor, function, args)
+        if (result := with_factor_as_input(cursor, callee, args, kwargs)) is not None:
+            frame, site = where(cursor)
+            entry = Entry.of(self.name, Cause.RECOMPILE_PYTHON_VALUE, site, factor=True)
+            message = f"the factor of {cursor.name_of(callee)} changes between calls"
+            self.attempt.record(entry, frame, message, "multiplies by it first, so that it is an input of the graph")
+        return result
+
+    def _before_the_graph(self, cursor: Cursor, function: Any, args: list[Value]) -> Value | None:
+        """Dynamo fixes the argument of most of ``math``, so a schedule would compile once for each step."""
         if not any(cursor.kind(value) == "symbol" for value in args):
             return None
         try:

@@ -11,7 +11,7 @@ from torchweld.host.cursor import Cursor
 from torchweld.host.tensors import version
 from torchweld.host.values import Value
 
-_ARITHMETIC = {
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,

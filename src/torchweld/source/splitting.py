@@ -195,7 +195,7 @@ class _Splitter:
 
         given = [f"given_{v}_" if v in doubtful else v for v in inputs]
         lines = [f"try: given_{v}_ = {v}\nexcept NameError: given_{v}_ = {UNBOUND}" for v in sorted(doubtful)]
-        call = f"{REGIONS}[{index}]({name}, {listed(given)}, {{}})"
+        call = f"{REGIONS}[{index}].call({name}, {listed(given)}, {{}})"
         lines.append(f"return {call}" if returns else f"{listed(outputs)} = {call}")
         lines += [f"if {v} is {UNBOUND}: del {v}" for v in outputs if v in doubtful]
         return [function, *template("\n".join(lines), at)]
