@@ -6,7 +6,7 @@ import warnings
 import torch
 
 EAGER, STOCK, FLAGS, WELDED = "eager", "torch.compile", "best flags", "torchweld"
-REGIONAL, BY_HAND = "regional", "by hand"
+REGIONAL, TUNED, BY_HAND = "regional", "tuned", "by hand"
 
 
 def use_best_flags(**more: object) -> None:

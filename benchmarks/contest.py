@@ -21,8 +21,10 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torchweld
-from benchmarks.contenders import BY_HAND, EAGER, FLAGS, REGIONAL, STOCK, WELDED, use_best_flags
+from benchmarks.contenders import BY_HAND, EAGER, FLAGS, REGIONAL, STOCK, TUNED, WELDED, use_best_flags
 from benchmarks.workloads import Workload
+from torchweld.engine.tuner import Tuner
+from torchweld.engine.wrappers import program_of
 
 # Enough to include torchweld's race against eager, which starts after 64 steady calls.
 WARM_UP_CALLS = 90
@@ -42,7 +44,9 @@ class Result:
     """Seconds a call, one for each round."""
 
 
-def contest(workload: Workload, scale: int, names: Iterable[str], rounds: int, warm: bool) -> dict[str, Result]:
+def contest(
+    workload: Workload, scale: int, names: Iterable[str], rounds: int, warm: bool, calls: int = WARM_UP_CALLS
+) -> dict[str, Result]:
     """Each round times every contender briefly, in a new order, so that a busy machine slows them alike."""
     order, results, running = random.Random(0), dict[str, Result](), dict[str, Connection]()
     with ExitStack() as stack:
@@ -51,7 +55,7 @@ def contest(workload: Workload, scale: int, names: Iterable[str], rounds: int, w
         def start(name: str) -> tuple[Connection, Result]:
             ours, theirs = multiprocessing.Pipe()
             process = multiprocessing.get_context("fork").Process(
-                target=_serve, args=(theirs, workload, scale, name, folder / name.replace(" ", "-"))
+                target=_serve, args=(theirs, workload, scale, name, folder / name.replace(" ", "-"), calls)
             )
             process.start()
             theirs.close()
@@ -84,7 +88,7 @@ def _ask(pipe: Connection, repeats: int) -> float:
     return pipe.recv()
 
 
-def _serve(pipe: Connection, workload: Workload, scale: int, name: str, cache: Path) -> None:
+def _serve(pipe: Connection, workload: Workload, scale: int, name: str, cache: Path, calls: int) -> None:
     os.environ |= {"TORCHINDUCTOR_CACHE_DIR": str(cache), "KINETO_LOG_LEVEL": "6"}
     warnings.simplefilter("ignore")
     torch._logging.set_logs(dynamo=logging.ERROR)
@@ -93,6 +97,9 @@ def _serve(pipe: Connection, workload: Workload, scale: int, name: str, cache: P
     # The first CUDA call of a forked process must be its own.
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model, inputs = model.to(device), tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), inputs)
+    cache.mkdir(exist_ok=True)
+    if name == TUNED:
+        _tune(model, inputs, cache / "plan.toml")
     compiled = _compiled(name, model, cache / "plan.toml")
 
     def call() -> Any:
@@ -104,7 +111,7 @@ def _serve(pipe: Connection, workload: Workload, scale: int, name: str, cache: P
         return result
 
     try:
-        result = Result(cold_seconds=_until_steady(call), graphs=_graphs_run(call))
+        result = Result(cold_seconds=_until_steady(call, calls), graphs=_graphs_run(call))
     except Exception as error:
         return pipe.send(Result(error=type(error).__name__))
     result.outputs = [leaf.detach().cpu().numpy() for leaf in tree_leaves(call()) if isinstance(leaf, torch.Tensor)]
@@ -118,9 +125,17 @@ def _serve(pipe: Connection, workload: Workload, scale: int, name: str, cache: P
         pipe.send(_seconds(call, repeats))
 
 
+def _tune(model: torch.nn.Module, inputs: dict[str, Any], plan: Path) -> None:
+    """What ``torchweld tune --fixed-weights`` does."""
+    compiled = torchweld.compile(model, plan=plan)
+    tuner = Tuner(program_of(compiled))
+    with torch.set_grad_enabled(model.training):
+        compiled(**inputs)
+    list(tuner.tune(tuner.applicable(fixed_weights=not model.training), rounds=40))
+
+
 def _compiled(name: str, model: torch.nn.Module, plan: Path) -> Callable[..., Any]:
-    plan.parent.mkdir(exist_ok=True)
-    if name in (WELDED, REGIONAL):
+    if name in (WELDED, REGIONAL, TUNED):
         return torchweld.compile(model, plan=plan, regional=name == REGIONAL)
     if name == FLAGS:
         use_best_flags(nested_graph_breaks=True)
@@ -136,10 +151,10 @@ def _seconds(call: Callable[[], Any], repeats: int) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def _until_steady(call: Callable[[], Any]) -> float:
+def _until_steady(call: Callable[[], Any], calls: int) -> float:
     """The time of those calls that took over five times as long as the final ones."""
-    durations = [_seconds(call, 1) for _ in range(WARM_UP_CALLS)]
-    steady = statistics.median(durations[-9:])
+    durations = [_seconds(call, 1) for _ in range(calls)]
+    steady = statistics.median(durations[-max(calls // 10, 3) :])
     return sum(duration for duration in durations if duration > 5 * steady)
 
 

@@ -9,7 +9,7 @@ import torch
 from rich.console import Console
 
 from benchmarks.chart import chart
-from benchmarks.contenders import BY_HAND, EAGER, FLAGS, REGIONAL, STOCK, WELDED
+from benchmarks.contenders import BY_HAND, EAGER, FLAGS, REGIONAL, STOCK, TUNED, WELDED
 from benchmarks.contest import contest, start_compiler
 from benchmarks.table import machine, over_the_better, speed, table
 from benchmarks.workloads import LARGE, WORKLOADS
@@ -27,6 +27,7 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--quick", action="store_true", help="leave out the best flags and the warm starts")
     parser.add_argument("--regional", action="store_true", help="add torchweld with regional=True")
+    parser.add_argument("--tuned", action="store_true", help="add torchweld after tuning, on the clean workloads")
     parser.add_argument("--chart", type=Path, help="draw the first size's results into this SVG file")
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
@@ -47,6 +48,7 @@ def main() -> int:
             workload = WORKLOADS[name]
             names = [EAGER, STOCK, *[FLAGS] * (workload.is_broken and not options.quick), WELDED]
             names += [REGIONAL] * options.regional + [BY_HAND] * bool(workload.by_hand)
+            names += [TUNED] * (options.tuned and not workload.is_broken)
             results = measured[name] = contest(workload, SIZES[size], names, options.rounds, warm=not options.quick)
             console.print(f"{name}, where {size} rules: {workload.title}", table(results), "", sep="\n")
             missed |= results[WELDED].error is not None
@@ -58,6 +60,8 @@ def main() -> int:
                 mean = statistics.geometric_mean(speeds)
                 summary = f"geometric mean {mean:.2f}, least {min(speeds):.2f}"
                 console.print(f"{size}, {len(speeds)} {kind}, over the better of eager and torch.compile: {summary}")
+        if tuned := [speed(r[TUNED], r[STOCK]) for r in measured.values() if TUNED in r]:
+            console.print(f"{size}, tuned, over torch.compile: geometric mean {statistics.geometric_mean(tuned):.2f}")
         if options.chart:
             options.chart.write_text(chart(measured))
             options.chart = None

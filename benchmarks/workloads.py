@@ -36,11 +36,40 @@ def _decoder(mixer: Callable[[], Any], depth: int = 12) -> Callable[[int], Progr
 def _language_model(name: str, head: str = "Model", train: bool = False, **options: Any) -> Callable[[int], Program]:
     def build(scale: int) -> Program:
         sizes = {"hidden_size": 64 * scale, "intermediate_size": 128 * scale, "num_attention_heads": 4}
-        model = transformer(name + head, name, vocab_size=WORDS, num_hidden_layers=2, **sizes, **options)
+        model = transformer(name + head, name, vocab_size=WORDS, **{"num_hidden_layers": 2, **sizes, **options})
         inputs = padded_text(1, 16 * scale, 3)
         return model.train(train), inputs | ({"labels": inputs["input_ids"]} if train else {})
 
     return build
+
+
+def _decoding(scale: int) -> Program:
+    def step(owner: Any, token: torch.Tensor, past: list[tuple[torch.Tensor, torch.Tensor]]) -> torch.Tensor:
+        logits = owner.model(token, cache=DynamicCache(past)).logits[:, -1]
+        token = logits.argmax(-1)
+        return token if token.item() == WORDS else logits.log_softmax(-1)
+
+    from transformers import DynamicCache
+
+    model, prompt = _language_model("Llama", "ForCausalLM")(scale)
+    with torch.no_grad():
+        past = [(layer.keys, layer.values) for layer in model(prompt["input_ids"]).cache.layers]
+    return Calling(step, model=model).eval(), {"token": prompt["input_ids"][:, :1], "past": past}
+
+
+def _packed_weights(scale: int) -> Program:
+    import gguf
+    from diffusers.quantizers.gguf.utils import GGUFLinear, GGUFParameter
+
+    def linear() -> nn.Module:
+        layer = GGUFLinear(width, width, compute_dtype=torch.float32)
+        packed = gguf.quants.quantize(layer.weight.detach().numpy(), gguf.GGMLQuantizationType.Q8_0)
+        layer.weight = GGUFParameter(torch.from_numpy(packed), quant_type=gguf.GGMLQuantizationType.Q8_0)
+        return layer
+
+    width = 64 * scale
+    network = nn.Sequential(*[part for _ in range(4) for part in (linear(), nn.SiLU())])
+    return network.eval(), {"input": torch.randn(scale**2, width)}
 
 
 def _denoising(scale: int) -> Program:
@@ -106,12 +135,21 @@ WORKLOADS = {
     "mixtral_training": Workload(
         "A training step of that Mixtral", _language_model("Mixtral", "ForCausalLM", True, **_EXPERTS), True
     ),
+    "decoding": Workload("One cached step of a Llama, with a test for the last token", _decoding, True),
     "denoising": Workload("A small network and diffusers' DDIM step", _denoising, True),
     "graph_network": Workload("PyG's GCN", _graph_network, True),
     "edges": Workload("kornia's Canny, which loops until it converges", _edges, True),
     "clean": Workload("12 layers in plain torch", _CLEAN, False),
     "llama": Workload("transformers' Llama", _language_model("Llama"), False),
+    "gguf": Workload("diffusers' GGUF layers in Q8_0, which break on older torch only", _packed_weights, False),
     "bert": Workload("transformers' BERT", _language_model("Bert"), False),
     "vit": Workload("transformers' ViT", _vision, False),
     "llama_training": Workload("A training step of that Llama", _language_model("Llama", "ForCausalLM", True), False),
 }
+
+DEEP = Workload("transformers' Llama with 24 layers", _language_model("Llama", num_hidden_layers=24), False)
+_GIGABYTE = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 4}
+HEAVY = [
+    Workload("A Llama of 1 GB", _language_model("Llama", **_GIGABYTE), False),
+    Workload("A training step of that Llama", _language_model("Llama", "ForCausalLM", True, **_GIGABYTE), False),
+]

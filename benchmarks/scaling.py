@@ -1,0 +1,75 @@
+"""How torchweld's costs grow with a model: python -m benchmarks.scaling (search | regional | memory)..."""
+
+import argparse
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import torchweld
+from benchmarks import layers
+from benchmarks.contenders import EAGER, REGIONAL, STOCK, WELDED
+from benchmarks.contest import contest, start_compiler
+from benchmarks.table import machine, table
+from benchmarks.workloads import DEEP, HEAVY
+
+FEW, MANY = 4, 40
+
+
+def search() -> None:
+    """With the backend "eager", the first call holds the search and nothing that a compiler does."""
+
+    def first_call(mixer: Callable[..., Any], depth: int) -> float:
+        compiled, x = torchweld.compile(layers.Decoder(64, mixer, depth), backend="eager"), torch.randn(1, 1, 64)
+        start = time.process_time()
+        with torch.no_grad():
+            compiled(x)
+        return time.process_time() - start
+
+    mixers = {
+        "a foreign call": layers.foreign_soft_cap(),
+        "an if-raise": layers.validating_soft_cap,
+        "a log call": layers.logging_soft_cap,
+    }
+    for trouble, mixer in mixers.items():
+        _, few, many = (first_call(mixer, depth) for depth in (1, FEW, MANY))
+        print(f"{trouble} in each layer: {few:.1f} s for {FEW}, {many:.1f} s for {MANY}, {many / few:.1f} times")
+
+
+def regional() -> None:
+    results = contest(DEEP, 1, [EAGER, STOCK, REGIONAL], rounds=20, warm=False)
+    _show(DEEP.title, results)
+    print(f"cold, regional over torch.compile: {results[REGIONAL].cold_seconds / results[STOCK].cold_seconds:.2f}")
+
+
+def memory() -> None:
+    for workload in HEAVY:
+        results = contest(workload, 1, [EAGER, STOCK, WELDED], rounds=2, warm=False, calls=10)
+        _show(workload.title, results)
+        print(f"peak over torch.compile: {results[WELDED].peak_megabytes / results[STOCK].peak_megabytes:.2f}")
+
+
+def _show(title: str, results: dict[str, Any]) -> None:
+    from rich.console import Console
+
+    Console(highlight=False, markup=False, width=140).print(title, table(results), sep="\n")
+
+
+MEASURES = {measure.__name__: measure for measure in (search, regional, memory)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measures", nargs="+", choices=MEASURES)
+    measures = parser.parse_args().measures
+    torch.set_num_threads(1)
+    print(machine())
+    if set(measures) != {"search"}:
+        start_compiler()
+    for name in measures:
+        MEASURES[name]()
+
+
+if __name__ == "__main__":
+    main()
