@@ -6,6 +6,7 @@ import torch
 from harness import agree, assert_one_graph, needs_flows, repairs_of, tensors
 from torch import nn
 
+import torchweld
 from torchweld.engine.api import summarize
 
 pytestmark = needs_flows
@@ -172,3 +173,18 @@ def test_sizes_from_fixed_buffers_serve_every_length_and_follow_a_change():
 def test_a_buffer_that_the_call_changes_is_not_taken_as_fixed():
     summary = summarize(agree(lambda: Framing(counts=True), tensors((2, 20), rounds=6), backend="aot_eager"))
     assert not summary.misses and summary.variants == 1
+
+
+def test_whether_a_tensor_is_from_inference_mode_is_guarded():
+    def program(x):
+        return x.sin() + (1 if x.is_inference() else 2) + (4 if x.cos().is_inference() else 8)
+
+    compiled, plain = torchweld.compile(program, backend="aot_eager"), torch.ones(3)
+    with torch.inference_mode():
+        inferred = torch.ones(3)
+    for x in (plain, plain, plain, inferred, inferred, plain):
+        torch.testing.assert_close(compiled(x), program(x))
+    assert_one_graph(compiled)
+    with torch.inference_mode():
+        for x in (plain, inferred, plain, inferred):
+            torch.testing.assert_close(compiled(x), program(x))

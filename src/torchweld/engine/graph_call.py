@@ -194,11 +194,12 @@ class GraphCall:
         if not (self.written or self.repointed):
             return self._outputs(run, inputs, ())
         if self._staged is not None:
-            return self._staged.run(lambda given: self._with_writes_saved(run, given), inputs)
-        return self._with_writes_saved(run, inputs)
+            others = [position for position in self.written if position not in self._staged.positions]
+            return self._staged.run(lambda given: self._with_writes_saved(run, given, others), inputs)
+        return self._with_writes_saved(run, inputs, self.written)
 
-    def _with_writes_saved(self, run: Callable[..., Any], inputs: Sequence[Any]) -> Any:
-        saved = [SavedTensor(inputs[position]) for position in self.written]
+    def _with_writes_saved(self, run: Callable[..., Any], inputs: Sequence[Any], written: list[int]) -> Any:
+        saved = [SavedTensor(inputs[position]) for position in written]
         saved += [SavedTensor(inputs[position], values=False) for position in self.repointed]
         outputs = self._outputs(run, inputs, saved)
         # Eager updates running statistics without counting a version, and an earlier call's backward relies on that.

@@ -38,9 +38,16 @@ class StagedWrites:
     def run(self, graph: Callable[[list[Any]], Any], inputs: Sequence[Any]) -> Any:
         given = list(inputs)
         for position in self.positions:
-            original = inputs[position]
-            given[position] = original.new_empty_strided(original.shape, original.stride()).copy_(original)
+            given[position] = _copy_of(inputs[position])
         outputs = graph(given)
         for position in self.positions:
             inputs[position].copy_(given[position])
         return tuple([inputs[self.returned[i]] if i in self.returned else value for i, value in enumerate(outputs)])
+
+
+def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    """With the strides that the graph was compiled for. ``clone`` would close the gaps of a slice."""
+    copy = tensor.clone() if tensor.is_contiguous() else None
+    if copy is not None and copy.stride() == tensor.stride():
+        return copy
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)

@@ -115,6 +115,8 @@ class Restructure(Repair):
                 return None
             self.attempt.witness("rephrasing", None, cursor, name=name)
             return cursor.call(rephrasings.on_a_tensor, rephrasings.MATH[name], args[0])
+        if name == "is_inference" and cursor.is_method(callee) and cursor.is_torch_operator(callee):
+            return self._is_inference(cursor, cursor.receiver(callee))
         if name == "apply" and (apart := _told_apart(cursor, args)) is not None:
             self.attempt.witness("rephrasing", None, cursor, name=name)
             return cursor.call(callee, *apart, **kwargs)
@@ -131,6 +133,13 @@ class Restructure(Repair):
                 cursor.call(rephrasings.tolist, *operands) if cursor.example(operands[0]).is_floating_point() else None
             )
         return self._with_plain_sizes(cursor, callee, args, kwargs)
+
+    def _is_inference(self, cursor: Cursor, tensor: Value) -> Value | None:
+        """The guards on the inputs' dispatch keys cover this, and inference mode with it."""
+        if cursor.in_subgraph or torch.is_inference_mode_enabled():
+            return None
+        self.attempt.witness("rephrasing", None, cursor, name="is_inference")
+        return cursor.wrap(cursor.real(tensor).is_inference())
 
     def _with_plain_sizes(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value:
         """Operators that take sizes cannot always read them from tensors."""
