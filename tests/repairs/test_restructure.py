@@ -188,3 +188,16 @@ def test_whether_a_tensor_is_from_inference_mode_is_guarded():
     with torch.inference_mode():
         for x in (plain, inferred, plain, inferred):
             torch.testing.assert_close(compiled(x), program(x))
+
+
+def test_a_length_over_a_buffer_keeps_eagers_rounding():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("hop", torch.tensor(41))
+
+        def forward(self, x):
+            return nn.functional.pad(x.sin(), (0, torch.floor(x.shape[-1] / self.hop).long()))
+
+    # In float32, 41 times the reciprocal of 41 is just under 1.
+    agree(Model, tensors((50,), (60,), (70,), (45,), (41,), (82,), rounds=1), backend="aot_eager")

@@ -30,7 +30,7 @@ class Unchecked(Exception):
 
 
 class Unfit(Exception):
-    """The call's tensors overlap in another way than the variant was compiled for. Nothing has run."""
+    """A written tensor overlaps others, or lacks a history, unlike when the variant was compiled. Nothing has run."""
 
 
 class Failed(Miss):
@@ -175,6 +175,8 @@ class GraphCall:
         if self._subclassed:
             inputs = self.plain(inputs)
         if self.written and self._overlap_of(inputs) != self._overlap:
+            raise Unfit
+        if self._staged is not None and any(inputs[position].is_leaf for position in self._staged.positions):
             raise Unfit
         trial = self.trial
         if trial is not None and trial.thread == threading.get_ident():

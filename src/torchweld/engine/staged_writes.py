@@ -40,8 +40,10 @@ class StagedWrites:
         for position in self.positions:
             given[position] = _copy_of(inputs[position])
         outputs = graph(given)
-        for position in self.positions:
-            inputs[position].copy_(given[position])
+        # The graph may have left gradients switched off.
+        with torch.enable_grad():
+            for position in self.positions:
+                inputs[position].copy_(given[position])
         return tuple([inputs[self.returned[i]] if i in self.returned else value for i, value in enumerate(outputs)])
 
 

@@ -64,6 +64,8 @@ def _rounded(cursor: Cursor, node: Any, held: Held) -> Value | None:
         quotient, offset = quotient.args[0], _ARITHMETIC[_name(quotient)](0, quotient.args[1])
     if not _is_float(node, *_ROUNDING) or not _is_float(quotient, "truediv", "div", "true_divide"):
         return None
+    if not _divides_exactly(*quotient.args):
+        return None
     above, below = (from_sizes(cursor, argument, held) for argument in quotient.args)
     if above is None or below is None or cursor.kind(below) != "constant" or cursor.peek(below) <= 0:
         return None
@@ -73,6 +75,12 @@ def _rounded(cursor: Cursor, node: Any, held: Held) -> Value | None:
         return None
     shift = offset * divisor + (divisor - 1 if _name(node) == "ceil" else 0)
     return cursor.call(operator.floordiv, cursor.call(operator.add, above, shift), divisor)
+
+
+def _divides_exactly(*operands: Any) -> bool:
+    """torch multiplies by a reciprocal where a number is divided by a tensor, or a GPU's tensor by a number."""
+    above, below = (part.meta.get("example_value") if isinstance(part, Node) else part for part in operands)
+    return isinstance(above, torch.Tensor) and (above.is_cpu or getattr(below, "device", None) == above.device)
 
 
 def _name(node: Node) -> str:
