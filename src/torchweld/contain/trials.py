@@ -12,6 +12,7 @@ from torchweld.contain.subject import Subject
 from torchweld.host.attempts import attempt, chain, frames, is_dynamo_signal
 from torchweld.host.backends import Backend
 from torchweld.host.isolation import modes_kept
+from torchweld.host.kernel_batches import kernels_batched
 from torchweld.verify.graph_check import Aspect, Verdict, describe
 
 # A wrong dtype or a wrong forward value deep in a graph may show only further on.
@@ -63,7 +64,7 @@ def run_trial(
     looking_for: Symptom | None = None,
 ) -> Trial:
     """With ``looking_for``, the compiled code is thrown away and only that kind of fault is checked for."""
-    with attempt() as outcome:
+    with attempt() as outcome, kernels_batched():
         try:
             with modes_kept():
                 built = build(subject, containment, backend, settings)
