@@ -1,7 +1,10 @@
 """Putting a variant through its checks on one call, which eager answers."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
+
+import torch
 
 from torchweld.engine import double_backward
 from torchweld.engine.calls import Call
@@ -11,6 +14,7 @@ from torchweld.engine.variants import Variants
 from torchweld.host.tracer import quiet
 from torchweld.observe.streams import random_streams_kept
 from torchweld.verify.call_check import CHECKED, CallCheck, CannotTakeBack, Mismatch
+from torchweld.verify.gradient_sums import are_large
 from torchweld.verify.graph_check import Verdict, check_graph
 
 _MOST_INCONCLUSIVE_CHECKS = 4
@@ -93,7 +97,18 @@ def _check_graph(
     )
     if is_new_layer and not graph.needs_check(trial.inputs):
         return None
-    return check_graph(graph.graph, graph.compiled, trial.inputs, eager_random=context.backend.eager_random)
+    first, eager_random = variant.compiled.verdict, context.backend.eager_random
+    if first is None or not first.conclusive or not _may_spare_backward(variant, trial.inputs):
+        return check_graph(graph.graph, graph.compiled, trial.inputs, eager_random=eager_random)
+    verdict = check_graph(graph.graph, graph.compiled, trial.inputs, eager_random=eager_random, backward=False)
+    return replace(verdict, checked=first.checked, unchecked=(*first.unchecked, *verdict.unchecked))
+
+
+def _may_spare_backward(variant: Variant, inputs: Sequence[Any]) -> bool:
+    """It was checked at these sizes when it was compiled, and large gradients are waiting for the optimizer."""
+    leaves = [value for value in inputs if isinstance(value, torch.Tensor) and value.is_leaf]
+    is_routine = not variant.trusted and not variant.graph.takes_numbers
+    return is_routine and are_large(leaf for leaf in leaves if leaf.grad is not None)
 
 
 def _passed(

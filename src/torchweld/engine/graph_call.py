@@ -131,6 +131,11 @@ class GraphCall:
         """It needs the inputs kept, which would defeat a checkpoint or whatever else takes the saved tensors."""
         return self._can_replay and self._repeatable and self.graphs == 1 and not saves_elsewhere()
 
+    @property
+    def takes_numbers(self) -> bool:
+        """A symbolic size or a float, at whose other values the graph may go wrong."""
+        return bool(self._integers or self._floats)
+
     def writes_into_autograd(self, inputs: Sequence[Any]) -> bool:
         """Whether a miss would leave a tensor's history changed."""
         return self._staged is None and bool(self._written_with_history(inputs))

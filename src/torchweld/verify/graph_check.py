@@ -15,6 +15,7 @@ from torchweld.host.graphs import plain_forward
 from torchweld.host.isolation import isolated
 from torchweld.observe.streams import RandomState
 from torchweld.verify.evidence import ZeroFactors, is_all_zeros, weakness
+from torchweld.verify.gradient_sums import TERMS
 from torchweld.verify.graph_run import GRADIENT, GraphRunner, Outcome
 from torchweld.verify.numerics import form_difference, relative_difference, tensor_difference
 from torchweld.verify.precision import Float64, NarrowCalls, OtherRounding
@@ -51,20 +52,27 @@ class Verdict:
 
 
 def check_graph(
-    graph: GraphModule, compiled: Callable[..., Any], inputs: Sequence[Any], *, eager_random: bool = True
+    graph: GraphModule,
+    compiled: Callable[..., Any],
+    inputs: Sequence[Any],
+    *,
+    eager_random: bool = True,
+    backward: bool = True,
 ) -> Verdict:
     """Compare ``compiled`` with ``graph`` on ``inputs`` and leave no trace. What ``graph`` raises is raised."""
-    return GraphCheck(graph, inputs, eager_random=eager_random).verdict(compiled)
+    return GraphCheck(graph, inputs, eager_random=eager_random, backward=backward).verdict(compiled)
 
 
 class GraphCheck:
     """Judges any number of compiled forms of one graph. Eager's side is computed once, and only as far as needed."""
 
-    def __init__(self, graph: GraphModule, inputs: Sequence[Any], *, eager_random: bool = True) -> None:
+    def __init__(
+        self, graph: GraphModule, inputs: Sequence[Any], *, eager_random: bool = True, backward: bool = True
+    ) -> None:
         self._graph, self._eager_random = plain_forward(graph), eager_random
         held = [*graph.named_parameters(), *graph.named_buffers()]
         self._holds_weights = any(tensor.requires_grad for _, tensor in held)
-        self._runner = GraphRunner(inputs, _input_names(graph, len(inputs)), held)
+        self._runner = GraphRunner(inputs, _input_names(graph, len(inputs)), held, backward)
         with isolated():
             zeros = ZeroFactors() if any(map(is_all_zeros, inputs)) else None
             self._want = self._runner.first_run(self._graph, zeros or nullcontext())
@@ -202,7 +210,7 @@ class GraphCheck:
     def _checked(self) -> Iterator[str]:
         yield from ("outputs", "dtypes and tensor types", "aliasing", "mutated inputs")
         if self._want.ran_backward:
-            yield "gradients"
+            yield f"gradients, the large ones as sums of {TERMS} values" if self._want.has_sums else "gradients"
         if self._eager_random:
             yield "torch's random stream"
 

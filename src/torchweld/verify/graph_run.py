@@ -12,6 +12,7 @@ from torchweld.host.isolation import isolated, view_base, without_autocast
 from torchweld.host.tensors import flatten, plain_tensors, set_version, storage_key, version
 from torchweld.observe.journal import SavedTensor, WriteJournal
 from torchweld.observe.streams import RandomState
+from torchweld.verify import gradient_sums
 
 GRADIENT = "the gradient of"
 _PRECAUTION_BYTES = 1 << 26
@@ -30,6 +31,8 @@ class Outcome:
     """Inputs that this run wrote to and the plain run did not."""
     gradients: dict[str, torch.Tensor] = field(default_factory=dict)
     ran_backward: bool = False
+    has_sums: bool = False
+    """The large gradients have been folded into sums."""
     backward_error: Exception | None = None
     random: RandomState | None = None
 
@@ -121,8 +124,10 @@ class _Precaution:
 class GraphRunner:
     """Runs callables with a graph's signature on one set of inputs, each from the same state."""
 
-    def __init__(self, inputs: Sequence[Any], names: Sequence[str], held: Iterable[tuple[str, torch.Tensor]]) -> None:
-        self._inputs, self._names = list(inputs), list(names)
+    def __init__(
+        self, inputs: Sequence[Any], names: Sequence[str], held: Iterable[tuple[str, torch.Tensor]], backward: bool
+    ) -> None:
+        self._inputs, self._names, self._runs_backward = list(inputs), list(names), backward
         self._held = dict(held)
         given = {name: value for name, value in zip(names, inputs, strict=True) if isinstance(value, torch.Tensor)}
         self._tensors = {**given, **self._held}
@@ -189,7 +194,7 @@ class GraphRunner:
                 elif isinstance(value, (bool, int, float)):
                     outcome.outputs[name] = torch.tensor(value, device="cpu")
             roots = [*tensors.values(), *(v for name, v in arguments.items() if v.grad_fn is not histories[name])]
-            if leaves and any(root.requires_grad for root in roots):
+            if self._runs_backward and leaves and any(root.requires_grad for root in roots):
                 self._backward(roots, leaves, mode, outcome)
                 for name, value in tensors.items():
                     if storage_key(value) not in constant:
@@ -209,17 +214,17 @@ class GraphRunner:
     ) -> None:
         seeded = [(root, _cotangent(root, seed)) for seed, root in enumerate(roots) if root.requires_grad]
         try:
-            with without_autocast(), _entered(mode):
+            with gradient_sums.folded(leaves) as sums, without_autocast(), _entered(mode):
                 gradients = torch.autograd.grad(
                     [root for root, _ in seeded], list(leaves.values()), [seed for _, seed in seeded], allow_unused=True
                 )
         except Exception as error:
             outcome.backward_error = error
             return
-        outcome.ran_backward = True
+        outcome.ran_backward, outcome.has_sums = True, bool(sums)
         for position, gradient in zip(leaves, gradients, strict=True):
             if gradient is not None:
-                outcome.gradients[f"{GRADIENT} {self._names[position]}"] = gradient.detach()
+                outcome.gradients[f"{GRADIENT} {self._names[position]}"] = sums.get(position, gradient).detach()
 
 
 def _entered(mode: AbstractContextManager[Any] | None) -> AbstractContextManager[Any]:
