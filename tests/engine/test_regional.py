@@ -58,3 +58,19 @@ def test_a_model_without_repeats_is_compiled_whole():
 def test_anything_but_module_classes_is_refused():
     with pytest.raises(TypeError, match="regional must be"):
         torchweld.compile(torch.sin, regional="Block")
+
+
+def test_the_first_call_finds_the_blocks_without_a_trace_and_leaves_no_hook():
+    tower = Tower()
+    compiled = torchweld.compile(tower, backend="eager", regional=True)
+    compiled(*CALLS[0])
+    summary = summarize(compiled)
+    assert summary.traces == 0 and summary.notes == ["Block is compiled once for all its copies"]
+    assert not any(block._forward_pre_hooks for block in tower.blocks)
+
+
+def test_a_first_call_that_raises_leaves_no_hook():
+    tower = Tower()
+    with pytest.raises(AttributeError):
+        torchweld.compile(tower, backend="eager", regional=True)(None)
+    assert not any(block._forward_pre_hooks for block in tower.blocks)

@@ -35,6 +35,10 @@ class Layers:
             blocks = [module for group in groups for module in group] if regional else []
         return cls(frozenset(name for group in groups for name in _numbers_of(group)), frozenset(map(id, blocks)))
 
+    def blocks_near(self, call: tuple[Any, Any, Any]) -> list[torch.nn.Module]:
+        models = models_near(call) if self.blocks else []
+        return [module for model in models for module in model.modules() if id(module) in self.blocks]
+
 
 def models_near(call: tuple[Any, Any, Any]) -> list[torch.nn.Module]:
     """The module that is called, or those that a function is given or names."""

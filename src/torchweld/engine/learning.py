@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from torchweld.causes import Cause, classify_guard
+from torchweld.engine.block_calls import watch_for_blocks
 from torchweld.engine.calls import Call
 from torchweld.engine.checking import check
 from torchweld.engine.context import Context
@@ -134,7 +135,11 @@ class Learner:
     def _observe_first(self, call: Call) -> Any:
         """Eager answers first. Whatever the program sets up on first use then no longer stands in the trace."""
         arguments = Snapshot([value for value in (*call.args, *call.kwargs.values()) if not callable(value)])
-        answer = call.eager()
+        answer, block_call = watch_for_blocks(call, self._context.layers.blocks_near(call.parts))
+        if block_call is not None:
+            self.has_searched = True
+            self._give_way(call, block_call)
+            return answer
         changes = arguments.changes()
         undo(changes)
         try:

@@ -19,6 +19,10 @@ class Communication(Declined):
 class Block(Declined):
     """A repeated block is called."""
 
+    @classmethod
+    def at(cls, block: Any) -> "Block":
+        return cls(f"{type(block).__name__} is compiled once for all its copies")
+
 
 class Address(Declined):
     """Native code that runs after a region may be handed this address."""
@@ -31,7 +35,7 @@ class Fence(Repair):
         if "torch.distributed" in sys.modules and _communicates(function := cursor.peek(callee)):
             raise Communication(f"{function.__name__} communicates with other ranks")
         if self.attempt.blocks and id(cursor.peek(callee)) in self.attempt.blocks and cursor.frames(False):
-            raise Block(f"{type(cursor.peek(callee)).__name__} is compiled once for all its copies")
+            raise Block.at(cursor.peek(callee))
         if args and cursor.peek(callee) is next and cursor.is_outside_iterator(args[0]):
             raise Declined("an iterator from outside the call advances, which no trial could take back")
         if not self.attempt.is_whole_program and cursor.name_of(callee) == "data_ptr" and cursor.is_method(callee):
