@@ -7,7 +7,6 @@ import random
 import resource
 import statistics
 import tempfile
-import time
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -23,6 +22,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import torchweld
 from benchmarks.contenders import BY_HAND, EAGER, FLAGS, REGIONAL, STOCK, TUNED, WELDED, use_best_flags
 from benchmarks.workloads import Workload
+from torchweld.engine.pace import now
 from torchweld.engine.tuner import Tuner
 from torchweld.engine.wrappers import program_of
 
@@ -143,12 +143,10 @@ def _compiled(name: str, model: torch.nn.Module, plan: Path) -> Callable[..., An
 
 
 def _seconds(call: Callable[[], Any], repeats: int) -> float:
-    start = time.perf_counter()
+    start = now()
     for _ in range(repeats):
         call()
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    return (time.perf_counter() - start) / repeats
+    return (now() - start) / repeats
 
 
 def _until_steady(call: Callable[[], Any], calls: int) -> float:

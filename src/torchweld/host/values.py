@@ -15,6 +15,7 @@ Scope = dict[str, Any]
 """The arguments of an entry function, by name."""
 Recipe = Callable[[Scope], Any]
 """Computes a value before the graph runs, from the entry's arguments."""
+HOISTED, DEFERRED = "hoisted", "deferred"
 
 
 def source_name(origin: Any) -> str:

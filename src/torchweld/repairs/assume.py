@@ -51,7 +51,7 @@ class Assume(Repair):
 
     def truth(self, cursor: Cursor, tensor: Value) -> bool | None:
         frame, site = where(cursor)
-        if not self._may(cursor, site) or not has_room_to_assume(self.attempt):
+        if not may_add_a_test(self.attempt, cursor, site):
             return None
         if (entry := self._branch_at(frame, site)) is None:
             return None
@@ -110,7 +110,9 @@ class Assume(Repair):
         # The value is often read many frames above the place that needs it.
         frame = next(filter(None, map(frame_of, origins.values())), used) if not value.is_Boolean else used
         site = site_of(frame.code, frame.namespace, frame.line) if frame else site
-        if not self._may(cursor, site) or any(self._by_chance(cursor, expression, s) for s in expression.free_symbols):
+        if not may_assume(self.attempt, cursor, site) or any(
+            self._by_chance(cursor, expression, s) for s in expression.free_symbols
+        ):
             return None
         if value.is_Boolean:
             entry, message = self._branch_at(frame, site), "decides which way Python goes"
@@ -132,7 +134,7 @@ class Assume(Repair):
 
     def subscript(self, cursor: Cursor, container: Value, index: Value) -> Value | None:
         """A key that is spelt from a tensor's value, such as an expert's name."""
-        if not cursor.is_text(index) or not self._may(cursor, where(cursor)[1]):
+        if not cursor.is_text(index) or not may_assume(self.attempt, cursor, where(cursor)[1]):
             return None
 
         def spell(part: Value) -> Value:
@@ -158,7 +160,7 @@ class Assume(Repair):
             frame = frame_of(node)
             site = self._sites[symbol.name] = site_of(frame.code, frame.namespace, frame.line) if frame else None
             entry = next((e for e in reversed(_for_the_backend(site)) if e in self.entries), None)
-            if entry is None or not self._may(cursor, site):
+            if entry is None or not may_assume(self.attempt, cursor, site):
                 continue
             value = cursor.evaluate(symbol)
             cursor.assume(symbol, value, at_least=2 if entry.get("known") == "plural" and value >= 2 else None)
@@ -187,12 +189,6 @@ class Assume(Repair):
             if site is not None and self.attempt.may(self.name, site) and not self.attempt.runs_only_once:
                 yield from [entry for entry in _for_the_backend(site)[first:] if entry not in self.entries][:1]
 
-    def _may(self, cursor: Cursor, site: Any) -> bool:
-        attempt = self.attempt
-        if cursor.in_subgraph and not KEEPS_ASSERTIONS:
-            return False
-        return attempt.may(self.name, site) and not (attempt.runs_only_once or attempt.loops or in_backward(cursor))
-
     def prepare(self, graph: GraphModule) -> None:
         """Return the status last, and keep a wrong path from indexing out of bounds or dividing by zero."""
         status: Node | None = None
@@ -218,8 +214,14 @@ class Assume(Repair):
         return status
 
 
-def has_room_to_assume(attempt: Attempt) -> bool:
-    return len(attempt.branches) < _MOST_BRANCHES and not (attempt.runs_only_once or attempt.loops)
+def may_assume(attempt: Attempt, cursor: Cursor, site: Site | None) -> bool:
+    if cursor.in_subgraph and not KEEPS_ASSERTIONS:
+        return False
+    return attempt.may(Assume.name, site) and not (attempt.runs_only_once or attempt.loops or in_backward(cursor))
+
+
+def may_add_a_test(attempt: Attempt, cursor: Cursor, site: Site | None) -> bool:
+    return may_assume(attempt, cursor, site) and len(attempt.branches) < _MOST_BRANCHES
 
 
 def _add_before(graph: GraphModule, before: Node, function: Any, *operands: Any) -> Node:

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from torchweld.causes import Cause
-from torchweld.host.cursor import HOISTED, Cursor, Declined
+from torchweld.host.cursor import Cursor, Declined
 from torchweld.host.places import Frame
-from torchweld.host.values import Value
+from torchweld.host.values import HOISTED, Value
 from torchweld.observe.snapshot import Snapshot
 from torchweld.plan.entry import Entry
 from torchweld.repairs.base import Attempt, Emitter, Obstacle, Repair, in_backward, where

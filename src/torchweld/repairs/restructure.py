@@ -15,7 +15,7 @@ from torchweld.host.tensors import may_write_in_place
 from torchweld.host.values import Value
 from torchweld.plan.entry import Entry
 from torchweld.repairs import rephrasings
-from torchweld.repairs.assume import Assume, has_room_to_assume
+from torchweld.repairs.assume import may_add_a_test
 from torchweld.repairs.base import Attempt, Obstacle, Repair, where
 from torchweld.repairs.size_arithmetic import from_sizes
 from torchweld.source.definition import definition_of
@@ -184,9 +184,8 @@ class Restructure(Repair):
         return known
 
     def _may_assume(self, cursor: Cursor, entry: Entry) -> bool:
-        attempt = self.attempt
-        is_allowed = attempt.may(self.name, entry.site) and attempt.may(Assume.name, entry.site)
-        return is_allowed and has_room_to_assume(attempt) and not cursor.in_subgraph
+        is_allowed = self.attempt.may(self.name, entry.site) and not cursor.in_subgraph
+        return is_allowed and may_add_a_test(self.attempt, cursor, entry.site)
 
     def _assume_fixed(self, cursor: Cursor, entry: Entry, node: Node) -> None:
         """A buffer that gives a size is part of the model's design. The graph tests that it has kept its value."""

@@ -1,0 +1,10 @@
+"""What a repair may see and do at the instruction that Dynamo is tracing."""
+
+from torchweld.host.cursor.declining import Declined, Hopeless
+from torchweld.host.cursor.recipes import Recipes
+
+__all__ = ["Cursor", "Declined", "Hopeless"]
+
+
+class Cursor(Recipes):
+    """Each file of this package adds one kind of question to those of the file before it."""

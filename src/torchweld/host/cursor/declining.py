@@ -1,0 +1,9 @@
+"""How a repair says no."""
+
+
+class Declined(Exception):
+    """A repair cannot be sure of itself here."""
+
+
+class Hopeless(Declined):
+    """The reason holds for every larger piece too, as an effect does."""

@@ -1,0 +1,146 @@
+"""What the trace has done so far: the numbers it has read, its writes and its draws."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from torchweld.host.cursor.declining import Declined
+from torchweld.host.cursor.looking import Looking
+from torchweld.host.reads import Read, read_of
+from torchweld.host.tensors import version
+from torchweld.host.values import (
+    DEFERRED,
+    Recipe,
+    Value,
+    is_written,
+    reader,
+    source_name,
+)
+
+_REDRAWS = 48
+
+
+class History(Looking):
+    def real(self, value: Value) -> Any:
+        """The value that a tensor or symbolic number has in this call."""
+        try:
+            return self.oracle.value(self._output, self.node(value))
+        except Exception as error:
+            raise Declined(f"the graph up to here does not run: {error}") from error
+
+    def is_left_to_chance(self, node: torch.fx.Node, judge: Callable[[Any], Any]) -> bool:
+        """Whether other random draws alone would change what ``judge`` makes of a node's value."""
+        try:
+            return len(set(map(judge, self.oracle.redraw(self._output, node, _REDRAWS)))) > 1
+        except Exception:
+            return False
+
+    def evaluate(self, expression: Any) -> Any:
+        try:
+            return self.oracle.evaluate(self._output, expression)
+        except Exception as error:
+            raise Declined(f"the graph up to here does not run: {error}") from error
+
+    def reads_in(self, expression: Any) -> list[Read]:
+        """Where each data-dependent number in an expression was read."""
+        origins = self.oracle.origins
+        return [read_of(s, origins[s], self.evaluate(s)) for s in expression.free_symbols if s in origins]
+
+    def symbol_count(self) -> int:
+        return len(self._output.shape_env.var_to_range)
+
+    def data_dependent_integers(self) -> list[tuple[Any, torch.fx.Node]]:
+        """Each symbol that the graph reads from data and does not know the value of, with the node that reads it."""
+        shapes, nodes = self._output.shape_env, self._output.root_tracer.graph.nodes
+        bound = ((symbol, node) for node in nodes for symbol in node.meta.get("unbacked_bindings") or ())
+        return [(symbol, node) for symbol, node in bound if symbol.is_integer and shapes.replace(symbol) == symbol]
+
+    def fixed_integers(self) -> list[tuple[Any, torch.fx.Node, int | torch.fx.Node | None]]:
+        """Each symbol that the graph reads from data and has come to treat as another number, with that number."""
+        shapes, nodes = self._output.shape_env, self._output.root_tracer.graph.nodes
+        bound = [(symbol, node) for node in nodes for symbol in node.meta.get("unbacked_bindings") or ()]
+        bound += [(symbol, node) for symbol, node in self.oracle.origins.items() if not self.is_outermost(node)]
+
+        def number_for(symbol: Any) -> int | torch.fx.Node | None:
+            if (value := shapes.replace(symbol)).is_Integer:
+                return int(value)
+            numbers = ((n, n.meta.get("example_value")) for n in nodes)
+            equal = ((n, e) for n, e in numbers if isinstance(e, torch.SymInt) and e.node.expr == value)
+            return next((n for n, e in equal if symbol not in e.node._expr.free_symbols), None)
+
+        return [(s, node, number_for(s)) for s, node in bound if s.is_integer and shapes.replace(s) != s]
+
+    def is_outermost(self, node: torch.fx.Node) -> bool:
+        return node.graph is self._output.root_tracer.graph
+
+    def is_unread(self, found: Any) -> bool:
+        """Whether the trace has yet to look into a list or another mutable object."""
+        return id(found) not in self._output.side_effects.id_to_variable
+
+    def writes_to(self, tensor: torch.Tensor) -> bool:
+        """Whether the graph so far changes a real tensor."""
+        inputs = (node.meta for node in self._inputs())
+        return any(
+            "grapharg" in m and m["grapharg"].example is tensor and is_written(m["example_value"]) for m in inputs
+        )
+
+    def writes_so_far(self, tensor: Value) -> int:
+        return version(self.example(tensor)) or 0
+
+    def is_input_memory(self, tensor: Value) -> bool:
+        """Whether a tensor is one of the graph's inputs, or a view of one."""
+        fake = self.example(tensor)
+        base = fake if fake._base is None else fake._base
+        return any(node.meta.get("example_value") is base for node in self._inputs())
+
+    def buffer_at(self, node: torch.fx.Node) -> Value | None:
+        """The module's buffer that an input of the graph stands for."""
+        origin = getattr(node.meta.get("grapharg"), "source", None)
+        is_buffer = origin is not None and "._buffers[" in source_name(origin)
+        return self._output.input_source_to_var.get(origin) if is_buffer else None
+
+    def inputs_with_gradients(self) -> int:
+        """How often the graph so far uses an input that requires a gradient."""
+        return sum(len(n.users) for n in self._inputs() if getattr(n.meta.get("example_value"), "requires_grad", False))
+
+    def newest_subgraphs(self) -> list[torch.fx.GraphModule]:
+        """The bodies of the higher-order operator that was traced last."""
+        nodes = reversed(self._output.current_tracer.graph.nodes)
+        newest = next(node for node in nodes if isinstance(node.target, torch._ops.HigherOrderOperator))
+        return [self._output.get_submodule(part.target) for part in newest.all_input_nodes if part.op == "get_attr"]
+
+    def _inputs(self) -> list[torch.fx.Node]:
+        return self._output.root_tracer.graph.find_nodes(op="placeholder")
+
+    def python_draws(self) -> int:
+        """How many calls of ``random`` Dynamo will itself repeat before the graph."""
+        return len(self._output.random_calls)
+
+    def draws_from(self, streams: Iterable[str]) -> bool:
+        """Whether the trace so far draws from any of these random streams."""
+        if "random" in streams and self._output.random_calls:
+            return True
+        return "torch" in streams and self.oracle.has_drawn(self._output)
+
+    def changed_objects(self) -> list[tuple[Any, Recipe]]:
+        """The objects from before the call that the trace has written to so far, and how to find them again."""
+        effects = self._output.side_effects
+        by_id = {id(found): found for found in effects.keepalive}
+        changed = []
+        for key, value in effects.id_to_variable.items():
+            origin = getattr(value, "source", None) or getattr(getattr(value, "mutable_local", None), "source", None)
+            marker = type(getattr(value, "mutation_type", None) or getattr(value, "mutable_local", None)).__name__
+            if origin is None or marker.endswith("New") or not effects.is_modified(value):
+                continue
+            if source_name(origin) != f"L[{DEFERRED!r}]":
+                changed.append((by_id.get(key), reader(origin, self._output.global_scope)))
+        return changed
+
+    def changes(self, objects: Iterable[int]) -> bool:
+        """Whether the trace has written to any of the objects with these ids."""
+        return not {id(found) for found, _ in self.changed_objects()}.isdisjoint(objects)
+
+    def rebinds(self, names: set[str]) -> bool:
+        """Whether the trace has assigned to a global or an attribute with one of these names."""
+        return any(not names.isdisjoint(written) for written in self._output.side_effects.store_attr_mutations.values())
