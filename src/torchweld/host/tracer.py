@@ -145,6 +145,7 @@ class Tracer:
         with ExitStack() as stack:
             stack.callback(oracle.close)
             stack.enter_context(quiet())
+            stack.enter_context(_without_unread_logs())
             stack.enter_context(config.patch(supported({**_ALWAYS, **settings})))
             stack.enter_context(_own_fixed_floats(self._fixed_floats))
             stack.enter_context(hooks.installed())
@@ -224,6 +225,18 @@ def _own_fixed_floats(names: set[str]) -> Iterator[None]:
         yield
     finally:
         state.force_specializations = others
+
+
+@contextmanager
+def _without_unread_logs() -> Iterator[None]:
+    """Dynamo words some messages whether or not they are shown, which takes an eighth of a small trace."""
+    with ExitStack() as stack:
+        if "TORCH_LOGS" not in os.environ and "TORCH_TRACE" not in os.environ:
+            if hasattr(symbolic_convert, "get_funcname"):
+                stack.enter_context(patched(symbolic_convert, "get_funcname", lambda *given: None))
+            if getattr(config, "side_effect_replay_policy", None) == "info":
+                stack.enter_context(config.patch(side_effect_replay_policy="silent"))
+        yield
 
 
 def _forget_sizes(name: str) -> None:
