@@ -1,15 +1,17 @@
 """Several contenders on one workload, each in a process of its own, timed in turns."""
 
+import gc
 import logging
 import multiprocessing
 import os
 import random
 import resource
 import statistics
+import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -28,6 +30,7 @@ from torchweld.engine.wrappers import program_of
 
 # Enough to include torchweld's race against eager, which starts after 64 steady calls.
 WARM_UP_CALLS = 90
+WARM_START_CALLS = 12
 ROUND_SECONDS = 0.01
 
 
@@ -37,6 +40,8 @@ class Result:
     cold_seconds: float = 0.0
     warm_seconds: float | None = None
     peak_megabytes: float = 0.0
+    held_megabytes: float = 0.0
+    """In the tensors that are alive between steady calls."""
     graphs: int = 0
     outputs: list[Any] = field(default_factory=list)
     report: str = ""
@@ -52,7 +57,7 @@ def contest(
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
 
-        def start(name: str) -> tuple[Connection, Result]:
+        def start(name: str, calls: int) -> tuple[Connection, Result]:
             ours, theirs = multiprocessing.Pipe()
             process = multiprocessing.get_context("fork").Process(
                 target=_serve, args=(theirs, workload, scale, name, folder / name.replace(" ", "-"), calls)
@@ -64,11 +69,11 @@ def contest(
             return ours, ours.recv()
 
         for name in names:
-            pipe, results[name] = start(name)
+            pipe, results[name] = start(name, calls)
             if results[name].error is None:
                 running[name] = pipe
             if warm and name in (STOCK, WELDED) and name in running:
-                results[name].warm_seconds = start(name)[1].cold_seconds
+                results[name].warm_seconds = start(name, WARM_START_CALLS)[1].cold_seconds
         repeats = max(1, round(ROUND_SECONDS / _ask(running[EAGER], 5)))
         for _ in range(rounds):
             for name in order.sample(list(running), len(running)):
@@ -115,7 +120,7 @@ def _serve(pipe: Connection, workload: Workload, scale: int, name: str, cache: P
     except Exception as error:
         return pipe.send(Result(error=type(error).__name__))
     result.outputs = [leaf.detach().cpu().numpy() for leaf in tree_leaves(call()) if isinstance(leaf, torch.Tensor)]
-    result.peak_megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    result.peak_megabytes, result.held_megabytes = _peak_bytes() / 2**20, _held_bytes() / 2**20
     result.report = str(torchweld.report(compiled)) if name == WELDED else ""
     pipe.send(result)
     while True:
@@ -154,6 +159,24 @@ def _until_steady(call: Callable[[], Any], calls: int) -> float:
     durations = [_seconds(call, 1) for _ in range(calls)]
     steady = statistics.median(durations[-max(calls // 10, 3) :])
     return sum(duration for duration in durations if duration > 5 * steady)
+
+
+def _peak_bytes() -> int:
+    if torch.cuda.is_initialized():
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _held_bytes() -> int:
+    gc.collect()
+    tensors = [found for found in gc.get_objects() if type(found) in (torch.Tensor, torch.nn.Parameter)]
+    tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
+    sizes = {}
+    for tensor in tensors:
+        # The compiler's own stand-ins have no memory to ask about.
+        with suppress(RuntimeError):
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+    return sum(size for address, size in sizes.items() if address)
 
 
 def _graphs_run(call: Callable[[], Any]) -> int:

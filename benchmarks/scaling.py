@@ -45,7 +45,7 @@ def regional() -> None:
 
 def memory() -> None:
     for workload in HEAVY:
-        results = contest(workload, 1, [EAGER, STOCK, WELDED], rounds=2, warm=False, calls=10)
+        results = contest(workload, 1, [EAGER, STOCK, WELDED], rounds=20, warm=False, calls=10)
         _show(workload.title, results)
         print(f"peak over torch.compile: {results[WELDED].peak_megabytes / results[STOCK].peak_megabytes:.2f}")
 

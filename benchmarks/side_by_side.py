@@ -11,7 +11,7 @@ from rich.console import Console
 from benchmarks.chart import chart
 from benchmarks.contenders import BY_HAND, EAGER, FLAGS, REGIONAL, STOCK, TUNED, WELDED
 from benchmarks.contest import contest, start_compiler
-from benchmarks.table import machine, over_the_better, speed, table
+from benchmarks.table import machine, over_the_better, overview, speed, table
 from benchmarks.workloads import LARGE, WORKLOADS
 
 SIZES = {"latency": 1, "arithmetic": LARGE}
@@ -38,7 +38,7 @@ def _options() -> argparse.Namespace:
 
 
 def main() -> int:
-    options, console, missed = _options(), Console(highlight=False, markup=False, width=140), False
+    options, console, missed = _options(), Console(highlight=False, markup=False, width=170), False
     torch.set_num_threads(options.threads)
     console.print(f"{machine()}\nMedians of {options.rounds} rounds, with quartiles in brackets.\n")
     start_compiler()
@@ -55,6 +55,7 @@ def main() -> int:
             if (name, size) == ("foreign", "latency") and speed(results[WELDED], results[STOCK]) < FOREIGN_TARGET:
                 console.print(f"MISSED the target of {FOREIGN_TARGET} times torch.compile\n")
                 missed = True
+        console.print(overview(measured))
         for kind, is_broken in (("broken", True), ("clean", False)):
             if speeds := [over_the_better(r) for name, r in measured.items() if WORKLOADS[name].is_broken == is_broken]:
                 mean = statistics.geometric_mean(speeds)

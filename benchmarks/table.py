@@ -10,7 +10,7 @@ import torch
 from rich import box
 from rich.table import Table
 
-from benchmarks.contenders import EAGER, STOCK, WELDED
+from benchmarks.contenders import BY_HAND, EAGER, FLAGS, STOCK, TUNED, WELDED
 from benchmarks.contest import Result
 
 
@@ -52,6 +52,40 @@ def table(results: dict[str, Result]) -> Table:
     return drawn
 
 
+def overview(measured: dict[str, dict[str, Result]]) -> Table:
+    """A row for each workload, in Markdown: torchweld over each of the others."""
+    rows = {name: _row(results) for name, results in measured.items()}
+    labels = [label for label in next(iter(rows.values())) if any(row[label] for row in rows.values())]
+    drawn = Table("Workload", *labels, box=box.MARKDOWN)
+    for name, row in rows.items():
+        drawn.add_row(f"`{name}`", *(row[label] for label in labels))
+    return drawn
+
+
+def _row(results: dict[str, Result]) -> dict[str, str]:
+    ours, stock = results[WELDED], results[STOCK]
+
+    def over(other: str, own: str = WELDED) -> str:
+        if other not in results or own not in results:
+            return ""
+        error = results[own].error or results[other].error
+        return f"raises {error}" if error else _spread(speedups(results[own], results[other]))
+
+    def seconds(theirs: float | None, own: float | None) -> str:
+        return f"{own / theirs:.2f} ({own:.1f} s)" if own and theirs else ""
+
+    return {
+        "Graphs": f"{stock.graphs}, {ours.graphs}",
+        "Over eager": over(EAGER),
+        "Over torch.compile": over(STOCK),
+        "Over best flags": over(FLAGS),
+        "Over by hand": over(BY_HAND),
+        "Tuned": over(STOCK, TUNED),
+        "Cold": seconds(stock.cold_seconds, ours.cold_seconds),
+        "Warm": seconds(stock.warm_seconds, ours.warm_seconds),
+    }
+
+
 def _column(name: str, results: dict[str, Result]) -> dict[str, str]:
     result = results[name]
     if result.error:
@@ -63,6 +97,7 @@ def _column(name: str, results: dict[str, Result]) -> dict[str, str]:
         "s until steady": "" if name == EAGER else f"{result.cold_seconds:.1f}",
         "s from warm caches": "" if result.warm_seconds is None else f"{result.warm_seconds:.1f}",
         "peak MB": f"{result.peak_megabytes:.0f}",
+        "MB held in tensors": f"{result.held_megabytes:.1f}",
         f"{unit} a call": _spread([sample * scale for sample in result.samples]),
     }
     for other in (EAGER, STOCK):

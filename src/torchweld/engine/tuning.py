@@ -24,7 +24,7 @@ _EFFECTS: dict[str, Callable[[Settings], Settings]] = {
     STATIC_SIZES: lambda settings: replace(settings, backend=settings.backend.with_static_sizes()),
     CPP_WRAPPER: _inductor(cpp_wrapper=True),
     FREEZING: _inductor(freezing=True),
-    AUTOTUNING: _inductor(max_autotune=True),
+    AUTOTUNING: _inductor(max_autotune=True, max_autotune_report_choices_stats=False, autotune_num_choices_displayed=0),
     CUDA_GRAPHS: _inductor(**{"triton.cudagraphs": True}),
     REGIONAL: lambda settings: replace(settings, regional=settings.regional or True),
 }
