@@ -13,8 +13,17 @@ class CannotCut(Exception):
     """A span names nothing that can be moved."""
 
 
-def build_code(node: ast.FunctionDef | ast.Lambda, like: CodeType, owner: str | None, free: Iterable[str]) -> CodeType:
-    """The code of ``node`` in the file of ``like``, with ``free`` as the variables of an enclosing scope."""
+def build_code(
+    node: ast.FunctionDef | ast.Lambda,
+    like: CodeType,
+    owner: str | None,
+    free: Iterable[str],
+    imports: Iterable[ast.stmt] = (),
+) -> CodeType:
+    """The code of ``node`` in the file of ``like``, with ``free`` as the variables of an enclosing scope.
+
+    The file's ``imports`` change how Python compiles a call with many arguments, but not what it means.
+    """
     node.args.defaults, node.args.kw_defaults = [], [None] * len(node.args.kwonlyargs)
     for argument in ast.walk(node.args):
         if isinstance(argument, ast.arg):
@@ -24,6 +33,7 @@ def build_code(node: ast.FunctionDef | ast.Lambda, like: CodeType, owner: str | 
     # Mangling ignores a class name's leading underscores, so this name mangles alike and shadows nothing.
     scopes: Any = ast.parse(f"def scope({', '.join(free)}):\n class ___{owner or ''}: pass")
     scopes.body[0].body[0].body = [node if isinstance(node, ast.stmt) else ast.Expr(node)]
+    scopes.body += imports
     flags = like.co_flags & __future__.annotations.compiler_flag
     code = compile(ast.fix_missing_locations(scopes), like.co_filename, "exec", flags, dont_inherit=True)
     for _ in range(3):

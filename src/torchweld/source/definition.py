@@ -7,13 +7,13 @@ import functools
 import hashlib
 import linecache
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
 from torchweld.plan.entry import Site
-from torchweld.source.building import build_code
+from torchweld.source.building import build_code, nested_codes
 
 Function = ast.FunctionDef | ast.Lambda
 Span = tuple[int, int, int, int]
@@ -85,14 +85,35 @@ def site_of(code: CodeType, namespace: dict[str, Any], line: int | None) -> Site
 def _find(code: CodeType, filename: str, module: str, text: str) -> Definition | None:
     for node, owner, name in _functions(text).get(code.co_firstlineno, ()):
         # Names are not compared, since some libraries copy a function's code under another one.
-        try:
-            rebuilt = build_code(copy.deepcopy(node), code, owner, code.co_freevars)
-        except (SyntaxError, ValueError):
-            continue
-        if _fingerprint(rebuilt) == _fingerprint(code):
+        # A notebook compiles each statement without the imports above it.
+        if _compiles_to(code, node, owner, ()) or _compiles_to(code, node, owner, _imports(text)):
             lines = text.split("\n")[node.lineno - 1 : node.end_lineno]
             return Definition(node, code, owner, module, name, _digest("\n".join(lines)), node.lineno)
     return None
+
+
+def _compiles_to(code: CodeType, node: Function, owner: str | None, imports: Iterable[ast.stmt]) -> bool:
+    try:
+        rebuilt = build_code(copy.deepcopy(node), code, owner, code.co_freevars, imports)
+    except (SyntaxError, ValueError):
+        return False
+    return _fingerprint(rebuilt) == _fingerprint(code) and _keywords(rebuilt) == _keywords(code)
+
+
+def _keywords(code: CodeType) -> list[Any]:
+    """Python 3.11 leaves the keywords of a call out of its disassembly."""
+    own = [code.co_consts[step.arg or 0] for step in dis.get_instructions(code) if step.opname == "KW_NAMES"]
+    return [*own, *map(_keywords, nested_codes(code))]
+
+
+def _imports(text: str) -> Iterator[ast.stmt]:
+    pending: list[ast.AST] = [ast.parse(text)]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and node.module != "__future__"):
+            yield node
+        elif not isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.expr)):
+            pending += ast.iter_child_nodes(node)
 
 
 @functools.lru_cache(maxsize=64)
