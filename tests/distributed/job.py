@@ -79,6 +79,13 @@ def ddp_outside(compile):
     return train(nn.parallel.DistributedDataParallel(compile(Network())), own_batches())
 
 
+def ddp_in_buckets(compile, first=Block, batches=own_batches, whole=False, **options):
+    """A bucket holds one block's gradients."""
+    wrapper = nn.parallel.DistributedDataParallel(Network(first), bucket_cap_mb=1100 / 2**20, **options)
+    with torch._dynamo.config.patch(optimize_ddp=not whole):
+        yield from train(compile(wrapper), batches())
+
+
 def fsdp1(compile, first=Block, batches=own_batches, use_orig_params=False):
     options = {"device_id": torch.device("cpu"), "use_orig_params": use_orig_params}
     model = FullyShardedDataParallel(Network(first), auto_wrap_policy=ModuleWrapPolicy({Block}), **options)
@@ -147,6 +154,9 @@ UNEVEN = {"first": Clipping, "batches": uneven_batches}
 PROGRAMS = {
     "ddp": ddp,
     "ddp-outside": ddp_outside,
+    "ddp-buckets": ddp_in_buckets,
+    "ddp-buckets-unwanted": partial(ddp_in_buckets, whole=True),
+    "ddp-buckets-unused-parameters": partial(ddp_in_buckets, find_unused_parameters=True),
     "fsdp1": fsdp1,
     "fsdp1-original-parameters": partial(fsdp1, use_orig_params=True),
     "fsdp2": fsdp2,
@@ -154,6 +164,7 @@ PROGRAMS = {
     "pipeline": pipeline,
     "uneven-collective": collective,
     "uneven-ddp": partial(ddp, **UNEVEN),
+    "uneven-ddp-buckets": partial(ddp_in_buckets, **UNEVEN),
     "uneven-fsdp1": partial(fsdp1, **UNEVEN),
     "uneven-fsdp2": partial(fsdp2, **UNEVEN),
 }

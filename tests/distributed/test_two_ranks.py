@@ -18,6 +18,9 @@ pytestmark = pytest.mark.skipif(not (dist.is_available() and dist.is_gloo_availa
 GRAPHS_A_STEP = {
     "ddp": 1,
     "ddp-outside": 1,
+    "ddp-buckets": 2,
+    "ddp-buckets-unwanted": 1,
+    "ddp-buckets-unused-parameters": 1,
     "fsdp1": 3,
     "fsdp1-original-parameters": 3,
     "fsdp2": 3,
@@ -25,6 +28,7 @@ GRAPHS_A_STEP = {
     "pipeline": 1,
     "uneven-collective": 2,
     "uneven-ddp": 1,
+    "uneven-ddp-buckets": 2,
     "uneven-fsdp1": 3,
     "uneven-fsdp2": 3,
 }

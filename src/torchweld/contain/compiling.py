@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 
 from torchweld.causes import Finding
 from torchweld.contain import wording
+from torchweld.contain.buckets import bucket_starts
 from torchweld.contain.checkpoints import opened
 from torchweld.contain.containment import Built, Containment
 from torchweld.contain.entries import REPAIR, entry_for, remembered
@@ -44,6 +45,7 @@ class CompiledGraph:
     graphs: int = 1
     """Compiled graphs that one call executes."""
     faults: list[Fault] = field(default_factory=list)
+    is_in_buckets: bool = False
 
 
 def compile_graph(
@@ -56,16 +58,19 @@ def compile_graph(
     progress: Callable[[str], None] = lambda message: None,
     distrust: bool = False,
     reconsider: Callable[[BaseException], None] = lambda error: None,
+    bucket_bytes: int | None = None,
 ) -> CompiledGraph:
     """Compile ``graph`` from inside a Dynamo backend. No fault of the compiler is raised, and ``graph`` is not changed.
 
     Without ``real_inputs`` nothing is executed, and only crashes are contained. ``distrust`` says that code compiled
     for this graph went wrong on a later call, so that none of it may come from torch's caches. What the graph itself
     raises when it runs plainly is raised. ``reconsider`` is shown a crash before any search, and may raise too.
+    ``bucket_bytes`` asks for a part for each such amount of gradients, provided that the parts pass the check.
     """
     subject = Subject(graph, example_inputs, real_inputs, eager_random=backend.eager_random)
     # A replayed containment has no smallest failing graph to show.
-    return _Compilation(subject, backend, () if anybody_listens() else known, progress, distrust).finish(reconsider)
+    compilation = _Compilation(subject, backend, () if anybody_listens() else known, progress, distrust)
+    return (compilation.in_buckets(bucket_bytes) if bucket_bytes else None) or compilation.finish(reconsider)
 
 
 class _Compilation:
@@ -116,6 +121,18 @@ class _Compilation:
     def _plain(self) -> Trial:
         verdict = None if self._subject.real is None else Verdict()
         return Trial(Built(plain_forward(self._whole.module), 0), verdict)
+
+    def in_buckets(self, bucket_bytes: int) -> CompiledGraph | None:
+        whole = self._whole
+        if whole.real is None or self._known or not bucket_starts(whole, bucket_bytes):
+            return None
+        put_in_order(module := copy_graph(whole.module))
+        subject = Subject(module, whole.given, whole.real, eager_random=whole.eager_random, same_as=whole)
+        cuts = Containment(starts=bucket_starts(subject, bucket_bytes))
+        trial = run_trial(subject, cuts, self._backend, self._settings)
+        if trial.built is None or trial.symptom is not None:
+            return None
+        return CompiledGraph(trial.built.run, trial.verdict, graphs=trial.built.graphs, is_in_buckets=True)
 
     def finish(self, reconsider: Callable[[BaseException], None]) -> CompiledGraph:
         trial = self._trial()

@@ -22,6 +22,8 @@ class Containment:
     between_graphs: frozenset[str] = frozenset()
     """The plain steps that are to run outside any graph. The others run inside an operator if one can hold them."""
     switches: frozenset[str] = frozenset()
+    starts: frozenset[str] = frozenset()
+    """The steps at which a healthy graph is cut, for DDP's sake."""
 
     @classmethod
     def of(cls, steps: Iterable[Step], *, between_graphs: bool = False) -> "Containment":
@@ -51,6 +53,8 @@ def build(subject: Subject, containment: Containment, backend: Backend, settings
     def compile_part(part: Subject) -> Callable[..., Any]:
         return backend.compile(closed(part.module), part.example_inputs(), settings)
 
+    if containment.starts:
+        return Built(*split(subject, (), compile_part, containment.starts))
     if not containment.plain:
         return Built(compile_part(subject), 1)
     if all(step.name in containment.plain for step in subject.steps):

@@ -1,20 +1,27 @@
-"""Running steps plainly between compiled graphs, where an operator cannot hold them."""
+"""A graph as several, with plain steps between them where an operator cannot hold these."""
 
 from collections.abc import Callable, Collection
-from itertools import groupby
 from typing import Any
 
 from torch.fx import Graph, GraphModule, Node, map_arg
 
+from torchweld.contain.steps import Step
 from torchweld.contain.subject import Subject
 from torchweld.host.graphs import plain_forward
 
 
 def split(
-    subject: Subject, plain: Collection[str], compile_part: Callable[[Subject], Callable[..., Any]]
+    subject: Subject,
+    plain: Collection[str],
+    compile_part: Callable[[Subject], Callable[..., Any]],
+    starts: Collection[str] = (),
 ) -> tuple[Callable[..., Any], int]:
-    """A function with the graph's signature, and how many compiled graphs it runs."""
-    groups = [(key, list(steps)) for key, steps in groupby(subject.steps, lambda step: step.name in plain)]
+    """A function with the graph's signature, and how many compiled graphs it runs. ``starts`` each begin a part."""
+    groups: list[tuple[bool, list[Step]]] = []
+    for step in subject.steps:
+        if not groups or step.name in starts or groups[-1][0] != (step.name in plain):
+            groups.append((step.name in plain, []))
+        groups[-1][1].append(step)
     output = next(node for node in subject.module.graph.nodes if node.op == "output")
     in_steps = {node for step in subject.steps for node in step.nodes}
     derived = [node for node in output.all_input_nodes if node not in in_steps and node.op != "placeholder"]

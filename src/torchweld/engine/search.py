@@ -18,6 +18,7 @@ from torchweld.engine.variant import Variant
 from torchweld.host import graph_inputs
 from torchweld.host.compile_budget import SymbolicBudget, usual_seconds
 from torchweld.host.cursor import Declined
+from torchweld.host.data_parallel import bucket_bytes
 from torchweld.host.hooks import Listener
 from torchweld.host.modes import modes_kept, unobserved
 from torchweld.host.oracle import Oracle
@@ -87,7 +88,7 @@ class Search:
         ``patient``: leave lazy set-up to the eager call that follows.
         """
         start = time.monotonic()
-        self._deadline, self._traces = start + _MOST_SECONDS, 0
+        self._deadline, self._traces, self._bucket_bytes = start + _MOST_SECONDS, 0, bucket_bytes()
         with (
             progress(f"torchweld: tracing {self._name}") as self._say,
             random_streams_kept(),
@@ -253,6 +254,8 @@ class Search:
         if not self._is_root and call.operators < _FEWEST_OPERATORS:
             raise _NotWorthIt
         compiled = self._through_backend(graph, examples, inputs, attempt, repairs)
+        if compiled.is_in_buckets:
+            context.ledger.notes[f"{self._name} is cut at DDP's buckets, so that reducing overlaps backward"] = None
         call.compiled, call.graphs = compiled.run, compiled.graphs
         call.plain_operators, call.sealed_operators = compiled.plain_nodes, attempt.sealed_operators
         return call, compiled
@@ -278,6 +281,7 @@ class Search:
             progress=lambda text: self._say(f"torchweld: {text}"),
             distrust=self.distrust,
             reconsider=reconsider,
+            bucket_bytes=self._bucket_bytes,
         )
 
 
