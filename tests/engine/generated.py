@@ -1,8 +1,9 @@
 """Small random programs that mix control flow, mutation, aliasing, randomness, effects and native calls.
 
-``python tests/engine/generated.py FIRST COUNT [BACKEND]`` runs many of them.
+``python tests/engine/generated.py FIRST COUNT`` runs many of them; see ``--help``.
 """
 
+import argparse
 import contextlib
 import io
 import linecache
@@ -75,6 +76,8 @@ SIMPLE = [
     "if {u}.abs().max() > 6.123: raise ValueError('too large')",
     "if {u}[0, 0] > 1.234: return {w}, {u}",
 ]
+UNDEFINED = "backward raises"
+"""Eager refuses to differentiate through a saved tensor that was overwritten. A compiled graph need not."""
 COMPOUND = ["if {u}.sum() > 0.123:", "if self.step % 2:", "for _ in range(2):", "if torch.rand([]) < 0.5:", "try:"]
 
 
@@ -109,11 +112,25 @@ def load(name, text):
     return module, module.Program()
 
 
-def everything_of_a_call(function, module, program, number):
+def gradients_of(result, module, program):
+    """What a call stores is detached, as a training loop would, so that the next backward stops there."""
+    program.zero_grad()
+    try:
+        sum(t.square().sum() for t in result if isinstance(t, torch.Tensor) and t.requires_grad).backward()
+        gradients = [parameter.grad for parameter in program.parameters()]
+    except AttributeError:
+        gradients = "nothing to differentiate"
+    except RuntimeError:
+        gradients = UNDEFINED
+    program.total = program.total.detach()
+    return gradients
+
+
+def everything_of_a_call(function, module, program, number, train=False):
     seed(number)
     rows = (3, 3, 3, 5, 3, 6, 5, 3, 6, 3)[number % 10]
     x, y = torch.randn(rows, 4), torch.randn(rows, 4)
-    with contextlib.redirect_stdout(io.StringIO()) as printed, torch.no_grad():
+    with contextlib.redirect_stdout(io.StringIO()) as printed, torch.set_grad_enabled(train):
         try:
             result = function(x, y)
         except (ValueError, RuntimeError) as error:
@@ -121,18 +138,21 @@ def everything_of_a_call(function, module, program, number):
     memory = [t.untyped_storage().data_ptr() for t in (x, y, *result) if isinstance(t, torch.Tensor)]
     state = module.STATE, program.step, repr(module.NUMBERS), list(program.buffers())
     streams = torch.rand(1), module.np.random.rand(), random.random()
-    return result, x, y, [memory.index(address) for address in memory], printed.getvalue(), state, streams
+    aliases = [memory.index(address) for address in memory]
+    gradients = gradients_of(result, module, program) if train else None
+    return result, x, y, aliases, printed.getvalue(), state, streams, gradients
 
 
-def compare(number, backend="aot_eager"):
+def compare(number, backend="aot_eager", calls=10, train=False):
     """Raises where torchweld and eager part. Returns the compiled program."""
     text = source(number)
     reference, candidate = load(f"eager_{number}", text), load(f"welded_{number}", text)
     compiled = torchweld.compile(candidate[1], backend=backend)
     try:
-        for call in range(10):
-            got = everything_of_a_call(compiled, *candidate, 10 * number + call)
-            assert_same(got, everything_of_a_call(reference[1], *reference, 10 * number + call))
+        for call in range(calls):
+            got = everything_of_a_call(compiled, *candidate, 10 * number + call, train)
+            want = everything_of_a_call(reference[1], *reference, 10 * number + call, train)
+            assert_same(*((got[:-1], want[:-1]) if want[-1] is UNDEFINED else (got, want)))
     except Exception as error:
         raise AssertionError(f"program {number}, call {call}: {error!r:.300}\n{text.removeprefix(HEADER)}") from error
     finally:
@@ -141,10 +161,17 @@ def compare(number, backend="aot_eager"):
 
 
 if __name__ == "__main__":
-    first, count, failures = int(sys.argv[1]), int(sys.argv[2]), 0
+    parser = argparse.ArgumentParser()
+    parser.add_argument("first", type=int)
+    parser.add_argument("count", type=int)
+    parser.add_argument("--backend", default="aot_eager")
+    parser.add_argument("--calls", type=int, default=10, help="with 30, assumptions are given up and restructured")
+    parser.add_argument("--train", action="store_true", help="compare gradients too")
+    options, failures = vars(parser.parse_args()), 0
+    first, count = options.pop("first"), options.pop("count")
     for number in range(first, first + count):
         try:
-            compare(number, *sys.argv[3:])
+            compare(number, **options)
         except AssertionError as error:
             failures += 1
             print(error, flush=True)

@@ -112,8 +112,11 @@ def test_a_path_that_returns_the_argument_keeps_its_alias():
 
 
 def test_a_path_that_draws_from_python_is_not_always_taken():
+    def branch(row):
+        return body(row) * random.random() if row.sum() > 0 else body(row)
+
     def program(x):
-        return [body(row) * random.random() if row.sum() > 0 else body(row) for row in x]
+        return [branch(row) for row in x]
 
     assert "restructure" not in repairs_of(agree(lambda: program, tensors((4, 4), rounds=14)))
 
@@ -201,3 +204,64 @@ def test_a_length_over_a_buffer_keeps_eagers_rounding():
 
     # In float32, 41 times the reciprocal of 41 is just under 1.
     agree(Model, tensors((50,), (60,), (70,), (45,), (41,), (82,), rounds=1), backend="aot_eager")
+
+
+def raises_on_one_path(x):
+    for row in x:
+        if row.sum() > 0:  # noqa: SIM102
+            if row.max() > 5:
+                raise ValueError("too large")
+    return body(x)
+
+
+def raises_beside_an_unused_result(x):
+    for row in x:
+        size = row.abs()
+        if row.sum() > 0:
+            size = row * 2
+            if size.max() > 10:
+                raise ValueError("too large")
+        size.sum()
+    return body(x)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("program", [raises_on_one_path, raises_beside_an_unused_result])
+def test_a_test_on_a_path_is_made_though_no_result_is_used(program, backend):
+    compiled = agree(lambda: program, tensors((4, 4), rounds=14), backend=backend)
+    assert repairs_of(compiled) == {"assume", "restructure"}
+    with pytest.raises(ValueError, match="too large"):
+        compiled(torch.full((4, 4), 9.0))
+
+
+def test_a_path_that_draws_from_torch_keeps_the_stream_in_step():
+    def program(x):
+        for row in x:
+            if row.sum() > 0:
+                torch.rand(3)
+        return body(x), torch.rand(2)
+
+    assert "restructure" not in repairs_of(agree(lambda: program, tensors((4, 4), rounds=14), backend="aot_eager"))
+
+
+def test_dropout_that_is_switched_off_is_no_draw():
+    def branch(row):
+        return torch.nn.functional.dropout(row * 2, 0.5, False) if row.sum() > 0 else -row
+
+    def program(x):
+        return [body(branch(row)) for row in x]
+
+    assert "restructure" in repairs_of(agree(lambda: program, tensors((4, 4), rounds=14)))
+
+
+def test_a_loop_draws_though_no_result_is_used():
+    def program(x):
+        y = x * 1
+        while y.abs().max() > 4:
+            y = y * 0.5 + torch.rand(1)
+        return body(x), torch.rand(2)
+
+    calls = [
+        (x * scale,) for (x,), scale in zip(tensors((4, 4), rounds=8), [0.1, 9, 0.1, 0.1, 99, 9, 0.1, 30], strict=True)
+    ]
+    agree(lambda: program, calls, backend="aot_eager")

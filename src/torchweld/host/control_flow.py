@@ -10,7 +10,8 @@ State = tuple[Any, ...]
 
 
 class Flow:
-    """``copying`` is told of each tensor that is copied, and ``traced`` of each operator's results.
+    """``copying`` is told of each tensor that is copied, and ``traced`` of each operator's results. That answers
+    whether the operator must run even if nothing uses them.
 
     ``is_symbol`` tells a symbolic number from a plain one, which Dynamo hides from the code that it traces.
     """
@@ -41,8 +42,14 @@ class Flow:
         test = self.truth(test)
         if not isinstance(test, torch.Tensor):
             return then(*given) if test else otherwise(*given)
-        result = torch.cond(test, lambda: self.fresh(then(*given)), lambda: self.fresh(otherwise(*given)), ())
-        self.traced(result)
+
+        def path(function: Callable[..., Any]) -> Callable[[], Any]:
+            return lambda: (self.fresh(function(*given)), torch.zeros((), dtype=torch.bool, device=device))
+
+        device = test.device
+        result, token = torch.cond(test, path(then), path(otherwise), ())
+        if self.traced(result):
+            _depend_on(token)
         return result
 
     def bounds(self, steps: Any) -> tuple[int, int, int]:
@@ -70,7 +77,8 @@ class Flow:
             return self.fresh(tuple([_as_tensor(value) for value in turn(*opened(values))]))
 
         result = while_loop(goes_on, body, self.fresh(tuple([_as_tensor(value) for value in (stopped, *state)])))
-        self.traced(result)
+        if self.traced(result):
+            _depend_on(result[0])
         return tuple(opened(tuple(result[1:])))
 
     def fresh(self, value: Any) -> Any:
@@ -86,6 +94,11 @@ class Flow:
 def new_flow(*callbacks: Callable[..., Any]) -> Flow:
     """Dynamo calls a class only where it has found it in traced code."""
     return Flow(*callbacks)
+
+
+def _depend_on(token: torch.Tensor) -> None:
+    """An assertion that always holds. No compiler may drop it, nor therefore the operator that made the token."""
+    torch._check(token.long().item() < 2)
 
 
 def _as_tensor(value: Any) -> torch.Tensor:

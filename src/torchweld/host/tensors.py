@@ -134,7 +134,7 @@ class OperatorWatch(TorchDispatchMode):
         bodies = [leaf for leaf in leaves if isinstance(leaf, torch.fx.GraphModule)]
         # What happens inside is out of sight, so any operand may be written unless the bodies show otherwise.
         may_write = "triton" in name or any(map(may_write_in_place, bodies))
-        draws = any(_DRAWS.search(str(node.target)) for node in _nodes(bodies))
+        draws = any(map(may_draw, bodies))
         self.before(name, [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)] if may_write else [], draws)
         return func(*args, **kwargs)
 
@@ -142,12 +142,36 @@ class OperatorWatch(TorchDispatchMode):
 _IN_PLACE = re.compile(
     r"[^_]_(\.\w+)?$|^i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor)$|setitem|(batch|instance)_norm"
 )
-_DRAWS = re.compile("rand|dropout|bernoulli|multinomial|normal|uniform|sealed_")
+_DRAWS = re.compile(
+    r"rand|dropout|bernoulli|nomial|normal(?!i)|uniform|poisson|(exponential|geometric|cauchy)_"
+    r"|standard_gamma|dirichlet|rrelu|gumbel|fractional|attention"
+)
 
 
 def _nodes(graphs: list[torch.fx.GraphModule]) -> list[torch.fx.Node]:
     parts = [part for graph in graphs for part in graph.modules() if isinstance(part, torch.fx.GraphModule)]
     return [node for part in parts for node in part.graph.nodes if node.op.startswith("call")]
+
+
+def may_draw(graph: torch.fx.GraphModule) -> bool:
+    """Whether a graph may draw from torch's random stream, on any path."""
+    return any(map(_may_draw, _nodes([graph])))
+
+
+def _may_draw(node: torch.fx.Node) -> bool:
+    if isinstance(node.target, torch._ops.OpOverload):
+        return torch.Tag.nondeterministic_seeded in node.target.tags
+    name = str(getattr(node.target, "__name__", node.target))
+    if name == "scaled_dot_product_attention":
+        return bool(node.args[4] if len(node.args) > 4 else node.kwargs.get("dropout_p"))
+    if "dropout" in name:
+        given = {**dict(zip(("input", "p", "training"), node.args, strict=False)), **node.kwargs}
+        return bool(given.get("p") != 0) and given.get("training", given.get("train")) is not False
+    return bool(_DRAWS.search(name))
+
+
+def may_assert(graph: torch.fx.GraphModule) -> bool:
+    return any(re.search("assert|_check", str(node.target)) for node in _nodes([graph]))
 
 
 def may_write_in_place(graph: torch.fx.GraphModule) -> bool:

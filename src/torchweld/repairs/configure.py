@@ -10,9 +10,9 @@ import torch
 from torch.fx import GraphModule, Node
 
 from torchweld.causes import Cause
-from torchweld.host import kernels
+from torchweld.host import control_flow, kernels
 from torchweld.host.cursor import Cursor, Declined
-from torchweld.host.places import frame_of, is_infrastructure, is_optimizer_machinery, users_frame
+from torchweld.host.places import frame_of, frames_of, is_infrastructure, is_optimizer_machinery, users_frame
 from torchweld.host.tracer import supported
 from torchweld.host.values import Value
 from torchweld.plan.entry import Entry
@@ -175,9 +175,7 @@ class Configure(Repair):
             kernels.make_gradients_contiguous(graph)
         # Report the reads that Dynamo captures only when it is asked to.
         for node in graph.graph.nodes:
-            frame = (
-                frame_of(node) if node.meta.get("unbacked_bindings") and "torchweld" not in str(node.target) else None
-            )
+            frame = frame_of(node) if node.meta.get("unbacked_bindings") and not _is_ours(node) else None
             if frame is None or any(
                 (act.file, act.line) == (frame.file, frame.line) for act in self.attempt.acts.values()
             ):
@@ -188,6 +186,11 @@ class Configure(Repair):
                 cause, message = Cause.DATA_DEPENDENT_SHAPE, "a result's size depends on a tensor's values"
             entry = Entry.of(self.name, cause, site_of(frame.code, frame.namespace, frame.line), switch="capture")
             self.attempt.record(entry, frame, message, "keeps it in the graph as a symbol")
+
+
+def _is_ours(node: Node) -> bool:
+    is_in_a_flow = any(frame.namespace is vars(control_flow) for frame in frames_of(node)[-1:])
+    return is_in_a_flow or "torchweld" in str(node.target)
 
 
 def _accumulates(statement: ast.stmt | None) -> bool:

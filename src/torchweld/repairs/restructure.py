@@ -11,7 +11,7 @@ from torchweld.causes import Cause
 from torchweld.host.control_flow import new_flow
 from torchweld.host.cursor import Cursor, Declined
 from torchweld.host.reads import makers_of
-from torchweld.host.tensors import may_write_in_place
+from torchweld.host.tensors import may_assert, may_draw, may_write_in_place
 from torchweld.host.values import Value
 from torchweld.plan.entry import Entry
 from torchweld.repairs import rephrasings
@@ -58,18 +58,22 @@ class Restructure(Repair):
             return inner.wrap(None)
 
         def traced(inner: Cursor, args: list[Value], _: object) -> Value:
-            if any(map(may_write_in_place, inner.newest_subgraphs())):
+            paths = inner.newest_subgraphs()
+            if any(map(may_write_in_place, paths)):
                 raise Declined("one of its paths changes a tensor in place")
+            if not is_loop and any(map(may_draw, paths)):
+                raise Declined("one of its paths draws random numbers, which a compiler may drop or reorder")
             if inner.python_draws() != draws:
                 raise Declined("one of its paths draws from Python's stream, which the graph would do on every path")
             self._copied += [(entry, tensor, inner.writes_so_far(tensor)) for tensor in inner.tensors_in(args[0])]
-            return inner.wrap(None)
+            has_effects = any(may_assert(path) or may_draw(path) for path in paths)
+            return inner.wrap(has_effects or len(self.attempt.guesses) != guesses)
 
         def is_symbol(inner: Cursor, args: list[Value], _: object) -> Value:
             return inner.wrap(inner.kind(args[0]) == "symbol")
 
         parameters, is_loop = cursor.inputs_with_gradients(), entry.get("form") in (LOOP, PEELED_LOOP)
-        draws = cursor.python_draws()
+        draws, guesses = cursor.python_draws(), len(self.attempt.guesses)
         self.attempt.loops += is_loop
         result = cursor.call(piece, cursor.call(new_flow, *map(cursor.callback, (copying, traced, is_symbol))), *inputs)
         self.attempt.loops -= is_loop
