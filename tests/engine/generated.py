@@ -17,7 +17,9 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import torch
 from harness import assert_same, seed
 
-import torchweld
+from torchweld.engine.api import weld
+from torchweld.engine.settings import Settings
+from torchweld.host.backends import Backend
 
 HEADER = """\
 import itertools, random, threading
@@ -143,11 +145,11 @@ def everything_of_a_call(function, module, program, number, train=False):
     return result, x, y, aliases, printed.getvalue(), state, streams, gradients
 
 
-def compare(number, backend="aot_eager", calls=10, train=False):
+def compare(number, backend="aot_eager", calls=10, train=False, without=()):
     """Raises where torchweld and eager part. Returns the compiled program."""
     text = source(number)
     reference, candidate = load(f"eager_{number}", text), load(f"welded_{number}", text)
-    compiled = torchweld.compile(candidate[1], backend=backend)
+    compiled = weld(candidate[1], Settings(Backend(backend), without=frozenset(without)))
     try:
         for call in range(calls):
             got = everything_of_a_call(compiled, *candidate, 10 * number + call, train)
@@ -167,6 +169,7 @@ if __name__ == "__main__":
     parser.add_argument("--backend", default="aot_eager")
     parser.add_argument("--calls", type=int, default=10, help="with 30, assumptions are given up and restructured")
     parser.add_argument("--train", action="store_true", help="compare gradients too")
+    parser.add_argument("--without", action="append", default=[], metavar="REPAIR", help="leave its work to the others")
     options, failures = vars(parser.parse_args()), 0
     first, count = options.pop("first"), options.pop("count")
     for number in range(first, first + count):

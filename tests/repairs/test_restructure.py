@@ -265,3 +265,40 @@ def test_a_loop_draws_though_no_result_is_used():
         (x * scale,) for (x,), scale in zip(tensors((4, 4), rounds=8), [0.1, 9, 0.1, 0.1, 99, 9, 0.1, 30], strict=True)
     ]
     agree(lambda: program, calls, backend="aot_eager")
+
+
+def gives_one_tensor_twice(x):
+    y = body(x)
+    if x.sum() > 0:
+        return y, y
+    return y + 1, y + 2
+
+
+def gives_an_earlier_result(x):
+    y = z = body(x)
+    if x.sum() > 0:
+        z = y + 1
+    return y, z[:2]
+
+
+def gives_it_through_two_branches(x):
+    y = first = second = body(x)
+    if x.sum() > 0:
+        first = y + 1
+    if x.sum() > 0.1:
+        second = y + 2
+    return first, second
+
+
+@pytest.mark.parametrize("branches", [gives_one_tensor_twice, gives_an_earlier_result, gives_it_through_two_branches])
+def test_results_that_share_memory_on_one_path_keep_doing_so(branches):
+    def program(x):
+        return [branches(row) for row in x]
+
+    def sharing(pairs):
+        return [one.data_ptr() == other.data_ptr() for one, other in pairs]
+
+    compiled = torchweld.compile(program, backend="eager")
+    for (x,) in tensors((4, 4), rounds=14):
+        assert sharing(compiled(x)) == sharing(program(x))
+    assert "share their memory" in " ".join(str(torchweld.report(compiled)).split())

@@ -10,14 +10,14 @@ State = tuple[Any, ...]
 
 
 class Flow:
-    """``copying`` is told of each tensor that is copied, and ``traced`` of each operator's results. That answers
-    whether the operator must run even if nothing uses them.
+    """``begins`` is told of each operator, ``copying`` of what each of its paths gives, and ``traced`` of its results.
+    That answers whether the operator must run even if nothing uses them.
 
     ``is_symbol`` tells a symbolic number from a plain one, which Dynamo hides from the code that it traces.
     """
 
-    def __init__(self, copying: Callable[..., Any], traced: Callable[..., Any], is_symbol: Callable[..., Any]) -> None:
-        self.copying, self.traced, self.is_symbol = copying, traced, is_symbol
+    def __init__(self, *callbacks: Callable[..., Any]) -> None:
+        self.begins, self.copying, self.traced, self.is_symbol = callbacks
 
     def truth(self, value: Any) -> Any:
         """A bool where the trace knows it, and else a tensor."""
@@ -47,6 +47,7 @@ class Flow:
             return lambda: (self.fresh(function(*given)), torch.zeros((), dtype=torch.bool, device=device))
 
         device = test.device
+        self.begins()
         result, token = torch.cond(test, path(then), path(otherwise), ())
         if self.traced(result):
             _depend_on(token)
@@ -76,6 +77,7 @@ class Flow:
         def body(_: Any, *values: Any) -> Any:
             return self.fresh(tuple([_as_tensor(value) for value in turn(*opened(values))]))
 
+        self.begins()
         result = while_loop(goes_on, body, self.fresh(tuple([_as_tensor(value) for value in (stopped, *state)])))
         if self.traced(result):
             _depend_on(result[0])
@@ -83,17 +85,19 @@ class Flow:
 
     def fresh(self, value: Any) -> Any:
         """These operators allow no result to alias an operand, and want the same strides on every path."""
-        if isinstance(value, (tuple, list)):
-            return type(value)([self.fresh(part) for part in value])
-        if not isinstance(value, torch.Tensor):
-            return value
         self.copying(value)
-        return value.clone(memory_format=torch.contiguous_format)
+        return _copied(value)
 
 
 def new_flow(*callbacks: Callable[..., Any]) -> Flow:
     """Dynamo calls a class only where it has found it in traced code."""
     return Flow(*callbacks)
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, (tuple, list)):
+        return type(value)([_copied(part) for part in value])
+    return value.clone(memory_format=torch.contiguous_format) if isinstance(value, torch.Tensor) else value
 
 
 def _depend_on(token: torch.Tensor) -> None:

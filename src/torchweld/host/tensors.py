@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, is_traceable_wrapper_subclass
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 
 from torchweld.host.operator_calls import admit_higher_order
 
@@ -18,8 +18,6 @@ require = torch._check
 RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
 KEEPS_ASSERTIONS = RELEASE >= (2, 10)
 """Older releases compile an assertion away if it stands in a subgraph, or has fixed its symbol's value."""
-dispatch_modes_active: Callable[[], int] = torch._C._len_torch_dispatch_stack
-without_dispatch_modes = _disable_current_modes
 _data_of: Callable[[torch.Tensor], torch.Tensor] = vars(torch._C.TensorBase)["data"].__get__
 
 UNINITIALIZED = ("empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided")

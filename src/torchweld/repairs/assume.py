@@ -175,9 +175,7 @@ class Assume(Repair):
                 continue
             place = size_that_is(symbol, node)
             if value is None or not cursor.is_outermost(node) or (place is None and node.target != "item"):
-                self.attempt.memory.refused.add((self.name, guess.site))
-                self.attempt.declined = guess, "the compiled graph would not test the assumption"
-                raise Declined(self.attempt.declined[1])
+                raise self.attempt.refuse(guess, "the compiled graph would not test the assumption")
             self._fixed.append((node, place, value, guess))
 
     def backend_failed(self, error: BaseException) -> Iterator[Entry]:

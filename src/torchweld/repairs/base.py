@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from torch.fx import GraphModule
 
 from torchweld.causes import Cause, Finding
-from torchweld.host.cursor import Cursor
+from torchweld.host.cursor import Cursor, Declined
 from torchweld.host.hooks import Listener
 from torchweld.host.places import Frame, users_frame
 from torchweld.host.values import Recipe, Value
@@ -152,6 +152,12 @@ class Attempt:
 
     def may(self, repair: str, site: Site | None = None) -> bool:
         return self.memory.refused.isdisjoint({(repair, None), (repair, site)})
+
+    def refuse(self, entry: Entry, why: str) -> Declined:
+        """Keep an entry's repair from its site from now on. Raise the result."""
+        self.memory.refused.add((entry.repair, entry.site))
+        self.declined = entry, why
+        return Declined(why)
 
     def witness(self, kind: str, entry: Entry | None, cursor: Cursor, **facts: Any) -> None:
         self.deeds.append(Deed(kind, entry, cursor.frames(with_variables=False), facts))

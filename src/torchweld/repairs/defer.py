@@ -166,9 +166,7 @@ class Defer(Repair):
             raise Declined("an object is changed in the same call that prints it")
         for (entry, key), history in self._histories.items():
             if not cursor.is_unread(history) or key in self.attempt.read_outside:
-                self.attempt.memory.refused.add((self.name, entry.site))
-                self.attempt.declined = entry, "the call also reads the list that it appends to"
-                raise Declined(self.attempt.declined[1])
+                raise self.attempt.refuse(entry, "the call also reads the list that it appends to")
 
 
 def _exactly(kind: type, found: Any) -> Any:

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from torchweld.causes import Cause
 from torchweld.host.control_flow import new_flow
 from torchweld.host.cursor import Cursor, Declined
+from torchweld.host.graphs import example_value
 from torchweld.host.reads import makers_of
 from torchweld.host.tensors import may_assert, may_draw, may_write_in_place
 from torchweld.host.values import Value
@@ -17,6 +18,7 @@ from torchweld.plan.entry import Entry
 from torchweld.repairs import rephrasings
 from torchweld.repairs.assume import may_add_a_test
 from torchweld.repairs.base import Attempt, Obstacle, Repair, where
+from torchweld.repairs.origins import Origins
 from torchweld.repairs.size_arithmetic import from_sizes
 from torchweld.source.definition import definition_of
 from torchweld.source.pieces import LOOP, PEELED_LOOP, can_cut, flows_round
@@ -38,6 +40,7 @@ class Restructure(Repair):
         super().__init__(attempt)
         self._copied: list[tuple[Entry, Value, int]] = []
         self._fixed: set[Node] = set()
+        self._origins = Origins()
 
     @classmethod
     def propose(cls, obstacle: Obstacle) -> Iterator[Entry]:
@@ -51,10 +54,16 @@ class Restructure(Repair):
                 yield Entry.of(cls.name, obstacle.cause, site, form=cut.form, span=span)
 
     def replace_piece(self, cursor: Cursor, entry: Entry, piece: Callable[..., Any], inputs: list[Value]) -> Value:
+        def begins(inner: Cursor, args: list[Value], _: object) -> Value:
+            self._origins.operator_begins()
+            return inner.wrap(None)
+
         def copying(inner: Cursor, args: list[Value], _: object) -> Value:
-            if inner.is_input_memory(args[0]):
+            tensors = inner.tensors_in(args[0])
+            if any(map(inner.is_input_memory, tensors)):
                 raise Declined("on the path that leaves it alone, the result would no longer be the argument itself")
-            self._copied.append((entry, args[0], inner.writes_so_far(args[0])))
+            self._copied += [(entry, tensor, inner.writes_so_far(tensor)) for tensor in tensors]
+            self._origins.path_gives([inner.example(tensor) for tensor in tensors])
             return inner.wrap(None)
 
         def traced(inner: Cursor, args: list[Value], _: object) -> Value:
@@ -65,7 +74,9 @@ class Restructure(Repair):
                 raise Declined("one of its paths draws random numbers, which a compiler may drop or reorder")
             if inner.python_draws() != draws:
                 raise Declined("one of its paths draws from Python's stream, which the graph would do on every path")
-            self._copied += [(entry, tensor, inner.writes_so_far(tensor)) for tensor in inner.tensors_in(args[0])]
+            results = inner.tensors_in(args[0])
+            self._copied += [(entry, tensor, inner.writes_so_far(tensor)) for tensor in results]
+            self._origins.operator_gives(entry, [inner.example(tensor) for tensor in results])
             has_effects = any(may_assert(path) or may_draw(path) for path in paths)
             return inner.wrap(has_effects or len(self.attempt.guesses) != guesses)
 
@@ -75,7 +86,8 @@ class Restructure(Repair):
         parameters, is_loop = cursor.inputs_with_gradients(), entry.get("form") in (LOOP, PEELED_LOOP)
         draws, guesses = cursor.python_draws(), len(self.attempt.guesses)
         self.attempt.loops += is_loop
-        result = cursor.call(piece, cursor.call(new_flow, *map(cursor.callback, (copying, traced, is_symbol))), *inputs)
+        flow = cursor.call(new_flow, *map(cursor.callback, (begins, copying, traced, is_symbol)))
+        result = cursor.call(piece, flow, *inputs)
         self.attempt.loops -= is_loop
         if torch.is_grad_enabled() and cursor.inputs_with_gradients() != parameters:
             raise Declined("a parameter on a path that is not taken would get a gradient of zeros, not None")
@@ -215,9 +227,12 @@ class Restructure(Repair):
         """These operators copy what a path leaves alone, so a later write would miss the original."""
         for entry, tensor, writes in self._copied:
             if cursor.writes_so_far(tensor) != writes:
-                self.attempt.memory.refused.add((self.name, entry.site))
-                self.attempt.declined = entry, "a tensor that passes through it is later changed in place"
-                raise Declined(self.attempt.declined[1])
+                raise self.attempt.refuse(entry, "a tensor that passes through it is later changed in place")
+
+    def prepare(self, graph: GraphModule) -> None:
+        returned = (node for output in graph.graph.find_nodes(op="output") for node in output.all_input_nodes)
+        if entry := self._origins.what_parts(filter(torch.is_tensor, map(example_value, returned))):
+            raise self.attempt.refuse(entry, "on one of its paths, two of the call's results share their memory")
 
 
 def _told_apart(cursor: Cursor, args: list[Value]) -> list[Value] | None:

@@ -147,7 +147,7 @@ class Twin:
             raise CannotCut("the expression binds a name")
         enclosing = [n for n in ast.walk(self.node) if isinstance(n, names.COMPREHENSIONS) and n is not node]
         targets = (c.target for n in enclosing if _within(span_of(node), span_of(n)) for c in n.generators)
-        inputs = _Inputs(self._variables | names.stored(targets), node)
+        inputs = _Inputs(self._variables | names.stored(targets))
         piece = copy.deepcopy(node)
         if form == CALL and isinstance(piece, ast.Call):
             for position, argument in enumerate(piece.args):
@@ -174,7 +174,7 @@ class Twin:
         outputs = [] if returns else sorted(written & names.read_after(self.node, run))
         if cut.form in (LOOP, PEELED_LOOP):
             outputs = sorted({*outputs, *(written & names.read_first(run))})
-        inputs = _Inputs(self._variables - written, run[0])
+        inputs = _Inputs(self._variables - written)
         body = [inputs.visit(copy.deepcopy(statement)) for statement in run]
         sure = flows.stored_by_any_turn(run[0]) if cut.form == PEELED_LOOP else names.surely_stored(run)
         carried = sorted(written & (names.read_first(run) | (set(outputs) - sure)))
@@ -214,8 +214,8 @@ def marker_call(marker: str, arguments: list[Any], at: ast.AST) -> Any:
 class _Inputs(ast.NodeTransformer):
     """Replaces each variable, with the attributes read from it, by a parameter."""
 
-    def __init__(self, variables: set[str], at: ast.AST) -> None:
-        self._variables, self._at = variables, at
+    def __init__(self, variables: set[str]) -> None:
+        self._variables = variables
         self.names: list[str] = []
         self.values: list[ast.expr] = []
         self._known: dict[str, str] = {}
