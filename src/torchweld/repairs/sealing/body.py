@@ -3,7 +3,8 @@
 import itertools
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -80,6 +81,7 @@ class SealedBody:
     leaves: list[Leaf]
     samples: list[Sample]
     autocast: tuple[tuple[str, torch.dtype], ...]
+    _usual_form: tuple[Any, ...] = field(default=(), init=False)
 
     def _run(self, tensors: Sequence[torch.Tensor], numbers: Sequence[int]) -> Any:
         inputs = [build(tensors, numbers) for build in self.builders]
@@ -105,7 +107,9 @@ class SealedBody:
         result = self._run(tensors, numbers)
         if result is None and self.leaves == _NOTHING:
             return None
-        if type(result) is torch.Tensor and self.leaves == _ONE_TENSOR and self.structure.is_leaf():
+        if type(result) is torch.Tensor and self._gives_one_tensor:
+            if self._is_as_promised(result, arguments[-2], tensors):
+                return result
             outputs = [result]
         else:
             try:
@@ -118,6 +122,14 @@ class SealedBody:
             raise Miss(self.entry, final=True)
         outputs = self._as_promised(outputs, arguments[-2] if outputs else (), tensors, numbers)
         return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
+
+    @cached_property
+    def _gives_one_tensor(self) -> bool:
+        return self.leaves == _ONE_TENSOR and self.structure.is_leaf()
+
+    def _is_as_promised(self, output: torch.Tensor, promised: Sequence[int], tensors: list[torch.Tensor]) -> bool:
+        """The usual case, quickly: the same form as the last result that was looked at in full."""
+        return _form_of(output, promised) == self._usual_form and storage_key(output) not in map(storage_key, tensors)
 
     def _as_promised(
         self, outputs: list[torch.Tensor], promised: Sequence[int], tensors: Any, numbers: Any
@@ -133,6 +145,8 @@ class SealedBody:
                 raise Miss(self.entry, final=True)
             if output.storage_offset() or output.stride() != _strides(shape, layout.order):
                 outputs[position] = empty(shape, layout).copy_(output)
+            else:
+                self._usual_form = _form_of(output, promised)
         return outputs
 
     def backward(self, gradients: list[torch.Tensor], tensors: list[torch.Tensor], numbers: list[int]) -> Any:
@@ -151,6 +165,10 @@ _NOTHING, _ONE_TENSOR = [Leaf("constant")], [Leaf("tensor")]
 
 def sizes_of(tensors: Sequence[torch.Tensor]) -> tuple[int, ...]:
     return tuple(size for tensor in tensors for size in tensor.shape)
+
+
+def _form_of(output: torch.Tensor, promised: Sequence[int]) -> tuple[Any, ...]:
+    return promised, output.shape, output.stride(), output.storage_offset(), output.dtype, output.device
 
 
 def _strides(shape: list[int], order: tuple[int, ...]) -> tuple[int, ...]:
