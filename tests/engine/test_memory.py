@@ -13,6 +13,7 @@ from torch import nn
 
 import torchweld
 from torchweld.engine.api import summarize
+from torchweld.engine.wrappers import program_of
 
 
 class Model(nn.Module):
@@ -76,3 +77,17 @@ def test_dropped_models_leave_nothing_behind(models):
     assert not grown["Tensor"] + grown["Parameter"] + grown["Variant"] + grown["Program"], grown.most_common(10)
     # torch keeps a few records of each trace, such as its metrics, for the life of the process.
     assert grown.total() < 500 * models, grown.most_common(10)
+
+
+def test_the_report_outlives_an_object_that_a_variant_was_compiled_for():
+    class Scale:
+        factor = 2
+
+    compiled = torchweld.compile(lambda x, scale: (x * scale.factor).sin(), backend="eager")
+    for _ in range(3):
+        compiled(torch.ones(3), Scale())
+    before = summarize(compiled)
+    del Scale
+    census()
+    assert not program_of(compiled).variants()
+    assert summarize(compiled) == before

@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule
@@ -65,6 +65,13 @@ class Tally:
         self.measuring: Any = None
 
 
+class Counts(NamedTuple):
+    graphs: int
+    operators: int
+    plain_operators: int
+    sealed_operators: int
+
+
 class GraphCall:
     def __init__(self, graph: GraphModule, inputs: Sequence[Any], has_status: bool, tally: Tally) -> None:
         self.graph, self._has_status, self._tally = graph, has_status, tally
@@ -90,6 +97,10 @@ class GraphCall:
         self._integers = [i for i, value in enumerate(inputs) if type(value) is int]
         self._checked_with: dict[int, Any] = {}
         self._zeros: dict[int, Any] = {}
+
+    @property
+    def counts(self) -> Counts:
+        return Counts(self.graphs, self.operators, self.plain_operators, self.sealed_operators)
 
     def plain(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
         given = list(inputs)

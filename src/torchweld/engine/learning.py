@@ -57,7 +57,7 @@ class Learner:
         self._region, self._context, self._fences, self._ledger = region, context, fences, context.ledger
         self.variants = Variants(region, context.ledger)
         self.has_searched = False
-        self._search = Search(context, region.name, region.is_root, self.variants.retire)
+        self._search = Search(context, region.name, region.is_root, self.variants.expire)
         self._misses: Counter[Entry] = Counter()
         self._relearnt: Counter[Entry] = Counter()
         self._setbacks = 0

@@ -11,7 +11,7 @@ import torch
 from torchweld.engine import pace, tuning
 from torchweld.engine.context import Context
 from torchweld.engine.fences import Fences
-from torchweld.engine.graph_call import GraphCall
+from torchweld.engine.graph_call import Counts, GraphCall
 from torchweld.engine.layers import models_near
 from torchweld.engine.ledger import Ledger
 from torchweld.engine.rank import is_distributed
@@ -153,10 +153,10 @@ class Program:
         context, ledger, root = self.context, self.context.ledger, self._root
         regions = [self._describe(region) for region in self._fences.regions if region.calls or region is root]
         waiting = [variant for region in self._fences.regions for variant in region.learner.variants.pending]
-        newest = next(iter([*root.trusted, *root.learner.variants.pending]), None)
+        newest = next(iter(root.learner.variants.counts()), None)
         graphs, share = self._graphs_per_call, self._share
         if root.split is None and newest is not None:
-            graphs, share = graphs or newest.graph.graphs, _share_of([newest.graph], 0)
+            graphs, share = graphs or newest.graphs, _share_of([newest], 0)
         elif root.split is None:
             graphs, share = (0, 0.0) if context.calls and root.is_settled else (None, None)
         unchecked = list(ledger.unchecked)
@@ -186,27 +186,27 @@ class Program:
         )
 
     def _describe(self, region: Region) -> RegionSummary:
-        variants = [*region.trusted, *region.learner.variants.pending]
-        state = "split" if region.split else "compiled" if region.trusted else "unchecked" if variants else "eager"
+        variants, has_served = region.learner.variants.counts(), region.trusted or region.learner.variants.expired
+        state = "split" if region.split else "compiled" if has_served else "unchecked" if variants else "eager"
         code = self._fences.places.get(region)
-        operators = max((variant.graph.operators for variant in variants), default=0)
+        operators = max((variant.operators for variant in variants), default=0)
         file, line = (code.co_filename, code.co_firstlineno) if code else (None, None)
         return RegionSummary(region.name, file, line, state, len(variants), operators)
 
 
 class _Measurement:
     def __init__(self) -> None:
-        self.graphs: list[GraphCall] = []
+        self.graphs: list[Counts] = []
 
     def around(self, graph: GraphCall) -> Callable[..., Any]:
         def run(*inputs: Any) -> Any:
-            self.graphs.append(graph)
+            self.graphs.append(graph.counts)
             with profiling.inside_a_graph(profiling.INSIDE_A_GRAPH):
                 return graph.compiled(*inputs)
 
         return run
 
 
-def _share_of(graphs: list[GraphCall], outside: int) -> float:
+def _share_of(graphs: list[Counts], outside: int) -> float:
     compiled = sum(max(graph.operators - graph.plain_operators, 0) for graph in graphs)
     return compiled / max(sum(graph.operators + graph.sealed_operators for graph in graphs) + outside, 1)

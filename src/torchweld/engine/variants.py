@@ -3,10 +3,12 @@
 from typing import Any
 
 from torchweld.causes import Finding
+from torchweld.engine.graph_call import Counts
 from torchweld.engine.ledger import Ledger
 from torchweld.engine.variant import Variant
 
 _MOST_EVIDENCE = 4
+_MOST_EXPIRED = 8
 
 
 class Variants:
@@ -14,6 +16,7 @@ class Variants:
         self._region, self._ledger = region, ledger
         self.pending: list[Variant] = []
         """Compiled, and not yet checked. The newest first."""
+        self.expired: list[Counts] = []
 
     def all(self) -> list[Variant]:
         return [*self.pending, *self._region.trusted]
@@ -37,8 +40,19 @@ class Variants:
         self.pending = [other for other in self.pending if other is not variant]
         self._region.trusted = [other for other in self._region.trusted if other is not variant]
 
+    def expire(self, variant: Variant) -> None:
+        """An object that it was compiled for has died, as at the end of a script, and the report is still to come."""
+        if variant.trusted:
+            self.expired.append(variant.graph.counts)
+            del self.expired[:-_MOST_EXPIRED]
+        self.retire(variant)
+
+    def counts(self) -> list[Counts]:
+        """Of the variants that stand, the trusted first. Failing those, of the last that served."""
+        return [variant.graph.counts for variant in (*self._region.trusted, *self.pending)] or self.expired[::-1]
+
     def give_up(self, why: str) -> None:
-        self._region.is_settled, self._region.trusted, self.pending = True, [], []
+        self._region.is_settled, self._region.trusted, self.pending, self.expired = True, [], [], []
         self._ledger.notes[f"{self._region.name} runs eager, as {why}"] = None
 
     def reject(self, variant: Variant) -> None:
