@@ -27,7 +27,7 @@ class Ledger:
         self.notes: dict[str, None] = {}
         self.traces = 0
         self.seconds = 0.0
-        self._announced = False
+        self.is_announced = False
 
     def entries_for(self, region: str) -> list[Entry]:
         """An entry with a site holds wherever its function is traced, and one without in a single region."""
@@ -83,8 +83,8 @@ class Ledger:
         if self._plan is not None:
             self._plan.save(self.name, self.saved_entries())
         repaired = [finding for finding in self.findings.values() if finding.repair]
-        if repaired and not self._announced:
-            self._announced = True
+        if repaired and not self.is_announced:
+            self.is_announced = True
             repairs = ", ".join(dict.fromkeys(str(finding.repair) for finding in repaired))
             verb = "split" if repairs == "fence" else "repaired"
             _say(f"{verb} {self.name} ({repairs}); torchweld.report() has the details")

@@ -123,6 +123,7 @@ class Tuner:
     def _warmed_up(self, choices: tuple[str, ...]) -> Program:
         settings = tuning.with_choices(replace(self.program.settings, plan=None, verify=True), choices)
         program = Program(self.program.name, settings)
+        program.context.ledger.is_announced = True
         # With a detour in place, no race against eager disturbs the timing.
         program.detour = partial(program.call, direct=True)
         for _ in range(_MOST_WARM_UP_ROUNDS):
