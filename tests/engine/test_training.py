@@ -6,6 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torchweld
 from torchweld.engine.api import summarize
+from torchweld.engine.wrappers import program_of
 
 
 class Net(nn.Module):
@@ -156,3 +157,12 @@ def test_a_head_that_the_loss_ignores_gets_no_gradient():
             gradients.append([parameter.grad for parameter in model.parameters()])
         assert_same(*gradients)
     assert_one_graph(compiled)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_attention_draws_only_with_dropout(dropout):
+    def program(x):
+        return nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=dropout)
+
+    compiled = agree(lambda: program, tensors((1, 2, 4, 8), rounds=3, requires_grad=True), train=True)
+    assert [variant.graph.draws for variant in program_of(compiled).variants()] == [bool(dropout)]

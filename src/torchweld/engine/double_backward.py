@@ -13,7 +13,7 @@ from torch.fx import GraphModule
 
 from torchweld.host.isolation import view_base
 from torchweld.host.modes import backward_keeps_graph, current_backward_node, modes_kept, save_modes
-from torchweld.host.tensors import flatten, storage_key, version
+from torchweld.host.tensors import flatten, storage_key, versions
 from torchweld.observe.journal import SavedTensor
 from torchweld.observe.streams import RandomState, random_streams_kept
 
@@ -52,8 +52,15 @@ def forbid(outputs: Sequence[Any], computed: Sequence[int]) -> None:
 class Replay:
     """What one call needs to run again. It is made before the call, and lives as long as the call's saved tensors."""
 
-    def __init__(self, graph: GraphModule, inputs: Sequence[Any], written: Mapping[int, SavedTensor], draws: bool):
-        self._graph, self._inputs, self._written = graph, inputs, written
+    def __init__(
+        self,
+        graph: GraphModule,
+        inputs: Sequence[Any],
+        only_read: Sequence[int],
+        written: Mapping[int, SavedTensor],
+        draws: bool,
+    ) -> None:
+        self._graph, self._inputs, self._only_read, self._written = graph, inputs, only_read, written
         self._restore_modes = save_modes()
         self._streams = [RandomState(("torch",))] if draws else []
         self._slots: dict[int, tuple[int, bool]] = {}
@@ -63,21 +70,20 @@ class Replay:
         node = None
         for index in computed:
             output = outputs[index]
-            tensor: Any = output if _is_compiled(output) else view_base(output)
-            if _is_compiled(tensor) and (node is None or tensor.grad_fn is node):
+            tensor: Any = output
+            if node is None or output.grad_fn is not node:
+                tensor = output if _is_compiled(output) else view_base(output)
+                if not _is_compiled(tensor) or (node is not None and tensor.grad_fn is not node):
+                    continue
                 node = tensor.grad_fn
-                self._slots.setdefault(tensor.output_nr, (index, tensor is not output))
+            self._slots.setdefault(tensor.output_nr, (index, tensor is not output))
         if node is not None:
             self._versions = self._versions_now()
             self._streams += [RandomState(("torch",))] if self._streams else []
             node.register_hook(self._after_backward)
 
     def _versions_now(self) -> list[int | None]:
-        return [
-            version(value)
-            for position, value in enumerate(self._inputs)
-            if isinstance(value, torch.Tensor) and position not in self._written
-        ]
+        return versions([self._inputs[position] for position in self._only_read])
 
     def _after_backward(self, gradients: tuple[Any, ...], received: tuple[Any, ...]) -> tuple[Any, ...] | None:
         """None leaves the compiled gradients, which raise if they are differentiated."""

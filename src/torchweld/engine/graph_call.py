@@ -81,6 +81,7 @@ class GraphCall:
         self.written: list[int] = []
         self.repointed: list[int] = []
         """Inputs whose ``.data`` is assigned."""
+        self._only_read: list[int] = []
         self._unversioned: list[int] = []
         self._reach: unused_gradients.Reach = {}
         self._computed: list[int] = []
@@ -121,6 +122,7 @@ class GraphCall:
             self.written = [position for position, value in enumerate(given) if journal.wrote_to(value)]
             self.repointed = [position for position, value in enumerate(given) if journal.repointed(value)]
             self._unversioned = [i for i, at in enumerate(self.written) if version(given[at]) == before[at]]
+        self._only_read = [at for at, value in enumerate(inputs) if torch.is_tensor(value) and at not in self.written]
         self.draws, self.operators = journal.drew_random, journal.operators
         size = sum(inputs[position].numel() * inputs[position].element_size() for position in self.written)
         self._repeatable = may_miss or size <= _CHEAP_TO_SAVE
@@ -230,7 +232,8 @@ class GraphCall:
     ) -> Any:
         replay = None
         if self._computed and not in_trial and self.has_double_backward:
-            replay = double_backward.Replay(self.graph, inputs, dict(zip(self.written, saved, strict=True)), self.draws)
+            written = dict(zip(self.written, saved, strict=True))
+            replay = double_backward.Replay(self.graph, inputs, self._only_read, written, self.draws)
         try:
             outputs = run(*inputs)
             if replay is not None:

@@ -10,6 +10,14 @@ import torch.utils.checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
+def draws(operator: Any, args: Any, kwargs: Any) -> bool:
+    """Whether a call of an operator uses a random stream. Attention is marked so even without dropout."""
+    if torch.Tag.nondeterministic_seeded not in operator.tags:
+        return False
+    names = [argument.name for argument in operator._schema.arguments]
+    return "dropout_p" not in names or {**dict(zip(names, args, strict=False)), **kwargs}.get("dropout_p", 0) != 0
+
+
 @dataclass
 class OperatorCall:
     operator: Any
@@ -27,7 +35,7 @@ class OperatorCall:
 
     @property
     def is_random(self) -> bool:
-        return torch.Tag.nondeterministic_seeded in self.operator.tags
+        return draws(self.operator, self.args, self.kwargs)
 
     @property
     def is_view(self) -> bool:

@@ -1,7 +1,7 @@
 """Private tensor and dispatcher state."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 
-from torchweld.host.operator_calls import admit_higher_order
+from torchweld.host.operator_calls import admit_higher_order, draws
 
 flatten = _pytree.tree_flatten
 unflatten = _pytree.tree_unflatten
@@ -28,6 +28,13 @@ _READS = ("aten::_local_scalar_dense", "aten::is_nonzero", "aten::equal", "aten:
 
 def version(tensor: torch.Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
+
+
+def versions(tensors: Sequence[torch.Tensor]) -> list[int | None]:
+    try:
+        return [tensor._version for tensor in tensors]
+    except RuntimeError:
+        return list(map(version, tensors))
 
 
 def set_version(tensor: torch.Tensor, value: int | None) -> None:
@@ -124,7 +131,7 @@ class OperatorWatch(TorchDispatchMode):
                     continue
                 value = args[position] if position < len(args) else kwargs.get(argument.name)
                 written += [leaf for leaf in flatten(value)[0] if isinstance(leaf, torch.Tensor)]
-        self.before(schema.name, written, torch.Tag.nondeterministic_seeded in func.tags)
+        self.before(schema.name, written, draws(func, args, kwargs))
         return func(*args, **kwargs)
 
     def _higher_order(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -132,8 +139,8 @@ class OperatorWatch(TorchDispatchMode):
         bodies = [leaf for leaf in leaves if isinstance(leaf, torch.fx.GraphModule)]
         # What happens inside is out of sight, so any operand may be written unless the bodies show otherwise.
         may_write = "triton" in name or any(map(may_write_in_place, bodies))
-        draws = any(map(may_draw, bodies))
-        self.before(name, [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)] if may_write else [], draws)
+        written = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)] if may_write else []
+        self.before(name, written, any(map(may_draw, bodies)))
         return func(*args, **kwargs)
 
 
@@ -158,7 +165,7 @@ def may_draw(graph: torch.fx.GraphModule) -> bool:
 
 def _may_draw(node: torch.fx.Node) -> bool:
     if isinstance(node.target, torch._ops.OpOverload):
-        return torch.Tag.nondeterministic_seeded in node.target.tags
+        return draws(node.target, node.args, node.kwargs)
     name = str(getattr(node.target, "__name__", node.target))
     if name == "scaled_dot_product_attention":
         return bool(node.args[4] if len(node.args) > 4 else node.kwargs.get("dropout_p"))

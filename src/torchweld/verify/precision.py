@@ -34,9 +34,8 @@ def widened(value: Any) -> Any:
 
 def _depends_on_dtype(call: OperatorCall) -> bool:
     """Foreign kernels take only the types that they know, and draws and bit casts change with the type."""
-    if call.is_random:
-        return call.arguments().get("dropout_p", 1.0 if "attention" not in call.name else 0.0) > 0
-    return not call.name.startswith(("aten::", "prims::")) or (call.name, call.overload) == ("aten::view", "dtype")
+    is_foreign = not call.name.startswith(("aten::", "prims::"))
+    return call.is_random or is_foreign or (call.name, call.overload) == ("aten::view", "dtype")
 
 
 class NarrowCalls(OperatorRewrite):
