@@ -23,3 +23,9 @@ def test_source_whose_keyword_was_edited_is_not_used(tmp_path):
     function = function_in(tmp_path / "edited.py", "def function(x):\n    return dict(low=x)\n")
     (tmp_path / "edited.py").write_text("def function(x):\n    return dict(high=x)\n")
     assert definition_of(function.__code__, function.__globals__) is None
+
+
+def test_a_module_that_is_loaded_again_has_its_own_definitions(tmp_path):
+    for _ in range(2):
+        function = function_in(tmp_path / "again.py", "def function(x):\n    return x\n")
+        assert definition_of(function.__code__, function.__globals__).code is function.__code__

@@ -12,5 +12,5 @@ def test_generated_programs_equal_eager(first):
 
 @pytest.mark.parametrize("options", [{"train": True}, {"without": ["assume"]}], ids=["training", "without assume"])
 def test_generated_programs_equal_eager_in_other_ways(options):
-    summaries = [summarize(compare(number, "eager", **options)) for number in range(8, 11)]
+    summaries = [summarize(compare(number, "eager", **options)) for number in range(3)]
     assert any(summary.eager_calls < summary.calls for summary in summaries)

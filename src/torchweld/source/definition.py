@@ -71,7 +71,7 @@ def definition_of(code: CodeType, namespace: dict[str, Any]) -> Definition | Non
     if known := _synthesized.get(id(code)):
         return known
     text = "".join(linecache.getlines(code.co_filename, namespace))
-    return _find(code, code.co_filename, str(namespace.get("__name__", "")), text) if text else None
+    return _find(code, id(code), code.co_filename, str(namespace.get("__name__", "")), text) if text else None
 
 
 def site_of(code: CodeType, namespace: dict[str, Any], line: int | None) -> Site:
@@ -82,7 +82,8 @@ def site_of(code: CodeType, namespace: dict[str, Any], line: int | None) -> Site
 
 
 @functools.lru_cache(maxsize=2048)
-def _find(code: CodeType, filename: str, module: str, text: str) -> Definition | None:
+def _find(code: CodeType, identity: int, filename: str, module: str, text: str) -> Definition | None:
+    """``identity`` tells apart the equal code objects of a module that is loaded again."""
     for node, owner, name in _functions(text).get(code.co_firstlineno, ()):
         # Names are not compared, since some libraries copy a function's code under another one.
         # A notebook compiles each statement without the imports above it.
