@@ -302,3 +302,22 @@ def test_results_that_share_memory_on_one_path_keep_doing_so(branches):
     for (x,) in tensors((4, 4), rounds=14):
         assert sharing(compiled(x)) == sharing(program(x))
     assert "share their memory" in " ".join(str(torchweld.report(compiled)).split())
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_row_with_a_gradient_is_picked_by_any_index(backend):
+    class Table(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rows = nn.Parameter(torch.randn(3, 4, 4))
+
+        def forward(self, x, index):
+            return body(x @ self.rows[index.sum()])
+
+    calls = [(torch.ones(2, 4), torch.tensor([index, 0])) for index in (0, 1, 2, -1, -3, 1)]
+    compiled = agree(Table, calls, train=True, backend=backend)
+    assert_one_graph(compiled)
+    assert summarize(compiled).variants == 1 and summarize(compiled).eager_calls <= 3
+    for index in (3, -4):
+        with pytest.raises(IndexError):
+            compiled(torch.ones(2, 4), torch.tensor([index, 0]))

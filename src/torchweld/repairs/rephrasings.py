@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from torchweld.host.tensors import require
+
 
 def equal(one: torch.Tensor, other: torch.Tensor) -> Any:
     return (one == other).all().item() if one.shape == other.shape else False
@@ -25,6 +27,14 @@ def has_value(tensor: torch.Tensor, value: int) -> bool:
 
 def tolist(tensor: torch.Tensor) -> Any:
     return [tolist(row) for row in tensor.unbind()] if tensor.dim() else tensor.item()
+
+
+def from_the_front(index: torch.Tensor, length: int) -> Any:
+    """An index as a number that is known not to be negative. Where it is out of range, eager answers."""
+    number = torch.where(index < 0, index + length, index).item()
+    require(number >= 0)
+    require(number < length)
+    return number
 
 
 def sorted_pairs(pairs: Any) -> list[Any]:

@@ -110,6 +110,8 @@ class Restructure(Repair):
         can_gather = self.attempt.may(self.name, site) and (position.is_cpu or position.device == table.device)
         if table.dim() > 1 or not can_gather:
             self.attempt.witness("select", None, cursor)
+            if table.requires_grad and torch.is_grad_enabled():
+                return self._row_with_gradient(cursor, container, index)
             return cursor.call(torch.select, container, 0, self._number(cursor, index))
         gathered = cursor.call(operator.getitem, container, cursor.method(cursor.as_tensor(index), "reshape", 1))
         item = cursor.method(gathered, "reshape", ())
@@ -117,6 +119,13 @@ class Restructure(Repair):
         self.attempt.record(entry, frame, "a scalar tensor is read into Python to index a table", "gathers the item")
         self.attempt.witness("gather", entry, cursor)
         return item
+
+    def _row_with_gradient(self, cursor: Cursor, table: Value, index: Value) -> Value:
+        """Where an index may be negative, Inductor's backward copies the whole table for each row that is used."""
+        number = self._number(cursor, index)
+        if cursor.comes_from_data(number):
+            number = cursor.call(rephrasings.from_the_front, cursor.as_tensor(index), cursor.method(table, "size", 0))
+        return cursor.call(torch.select, table, 0, number)
 
     def call(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
         name = cursor.name_of(callee)
