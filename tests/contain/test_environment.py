@@ -8,6 +8,7 @@ import torch
 from contain.planted import Contained, as_it_is
 from torch._inductor import config
 
+import torchweld
 from torchweld.host.backends import Backend
 
 
@@ -129,3 +130,18 @@ def test_eagers_random_stream_is_asked_for_during_the_compile_only(options, eage
     outcome(backend)
     assert (backend.name, backend.eager_random, seen) == ("wrapper", eager_random, [eager_random])
     assert not config.fallback_random
+
+
+@pytest.mark.parametrize(("by_data", "threshold"), [(True, 2), (False, config.realize_reads_threshold)])
+def test_what_a_scatter_by_data_gathers_is_stored(by_data, threshold):
+    def scattering(x, index):
+        index = index[index > 0] if by_data else index
+        return torch.zeros_like(x).index_add(0, index, x[index])
+
+    def backend(graph, inputs):
+        seen.append(config.realize_reads_threshold)
+        return graph
+
+    seen = []
+    torchweld.compile(scattering, backend=backend)(torch.randn(4, 2), torch.tensor([0, 1, 1, 3]))
+    assert seen == [threshold]

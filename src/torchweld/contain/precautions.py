@@ -1,4 +1,4 @@
-"""Settings that keep a graph clear of differences from eager which one check on one call would not catch."""
+"""Settings that keep a graph clear of troubles which one check on one call would not catch."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,10 +7,12 @@ import torch
 from torch.fx import GraphModule
 
 from torchweld.host.backends import Backend
-from torchweld.host.graphs import example_value, operator_name
+from torchweld.host.graphs import example_value, is_data_dependent, operator_name
 from torchweld.host.isolation import active_autocast
-from torchweld.host.stages import ALWAYS, EAGERS_ROUNDING, WITHOUT_GRAPH_CACHES
+from torchweld.host.stages import ALWAYS, EAGERS_ROUNDING, STORE_WHAT_IS_GATHERED, WITHOUT_GRAPH_CACHES
 from torchweld.host.tensors import storage_key
+
+_SCATTERS = ("scatter_add", "scatter_reduce", "index_add", "index_reduce")
 
 
 def settings_for(graph: GraphModule, inputs: Sequence[Any], backend: Backend, distrust: bool) -> dict[str, Any]:
@@ -19,7 +21,20 @@ def settings_for(graph: GraphModule, inputs: Sequence[Any], backend: Backend, di
         settings |= WITHOUT_GRAPH_CACHES
     if _rounds_on_purpose(graph) and "emulate_precision_casts" not in backend.options:
         settings |= EAGERS_ROUNDING
+    if _scatters_by_data(graph) and "realize_reads_threshold" not in backend.options:
+        settings |= STORE_WHAT_IS_GATHERED
     return settings
+
+
+def _scatters_by_data(graph: GraphModule) -> bool:
+    """Under torch.compile a graph break would lie before such a scatter, and store its factors.
+
+    In one graph, Inductor's CPU code would gather and compute them again for each column.
+    """
+    calls = (node for node in graph.graph.nodes if node.op.startswith("call"))
+    scatters = (node for node in calls if operator_name(node).startswith(_SCATTERS))
+    operands = (example_value(operand) for node in scatters for operand in node.all_input_nodes)
+    return any(isinstance(value, torch.Tensor) and value.is_cpu and is_data_dependent(value) for value in operands)
 
 
 def _takes_a_float(graph: GraphModule) -> bool:

@@ -14,6 +14,7 @@ ALWAYS = {
     "functorch.force_non_lazy_backward_lowering": True,
 }
 EAGERS_ROUNDING = {"inductor.emulate_precision_casts": True}
+STORE_WHAT_IS_GATHERED = {"inductor.realize_reads_threshold": 2}
 WITHOUT_GRAPH_CACHES = {
     "inductor.fx_graph_cache": False,
     "inductor.fx_graph_remote_cache": False,
