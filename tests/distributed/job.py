@@ -32,6 +32,11 @@ class Clipping(Block):
         return super().forward(x)
 
 
+class Counting(Block):
+    def forward(self, x):
+        return super().forward(x / (1 + (x > 0).sum().item()))
+
+
 class Network(nn.Module):
     def __init__(self, first=Block):
         super().__init__()
@@ -155,6 +160,7 @@ PROGRAMS = {
     "ddp": ddp,
     "ddp-outside": ddp_outside,
     "ddp-buckets": ddp_in_buckets,
+    "ddp-buckets-number-from-data": partial(ddp_in_buckets, first=Counting),
     "ddp-buckets-unwanted": partial(ddp_in_buckets, whole=True),
     "ddp-buckets-unused-parameters": partial(ddp_in_buckets, find_unused_parameters=True),
     "fsdp1": fsdp1,

@@ -19,6 +19,7 @@ GRAPHS_A_STEP = {
     "ddp": 1,
     "ddp-outside": 1,
     "ddp-buckets": 2,
+    "ddp-buckets-number-from-data": 1,
     "ddp-buckets-unwanted": 1,
     "ddp-buckets-unused-parameters": 1,
     "fsdp1": 3,

@@ -4,11 +4,15 @@ import torch
 from torch.fx import Node
 
 from torchweld.contain.subject import Subject
+from torchweld.host.graphs import example_value, is_data_dependent
 
 
 def bucket_starts(subject: Subject, bucket_bytes: int) -> frozenset[str]:
     """The steps that begin a part. Buckets fill from the end, as gradients arrive."""
     assert subject.real is not None
+    # What is assumed of a number from data might go untested in a part that is only handed the number.
+    if any(is_data_dependent(example_value(node)) for node in subject.module.graph.nodes):
+        return frozenset()
     sizes = {
         node: value.numel() * value.element_size()
         for node, value in zip(subject.placeholders, subject.real, strict=True)
