@@ -91,3 +91,16 @@ def test_the_report_outlives_an_object_that_a_variant_was_compiled_for():
     census()
     assert not program_of(compiled).variants()
     assert summarize(compiled) == before
+
+
+def test_no_variant_is_retired_while_python_shuts_down(monkeypatch):
+    class Scale:
+        factor = 2
+
+    monkeypatch.setattr(sys, "is_finalizing", lambda: True)
+    compiled = torchweld.compile(lambda x, scale: (x * scale.factor).sin(), backend="eager")
+    for _ in range(3):
+        compiled(torch.ones(3), Scale())
+    del Scale
+    census()
+    assert program_of(compiled).variants()

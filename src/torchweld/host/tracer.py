@@ -4,6 +4,7 @@ import itertools
 import linecache
 import logging
 import os
+import sys
 import threading
 import warnings
 import weakref
@@ -78,9 +79,15 @@ class Captured:
 
     def on_stale(self, retire: Callable[[], None]) -> None:
         """A guard on an object's id means nothing once that object has died."""
+
+        def died(_: Any, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+            # By then Python has emptied the modules that ``retire`` needs.
+            if not is_finalizing():
+                retire()
+
         for position, found in enumerate(self._pinned):
             with suppress(TypeError):
-                self._pinned[position] = weakref.ref(found, lambda _: retire())
+                self._pinned[position] = weakref.ref(found, died)
 
 
 class _Finished(BaseException):
