@@ -30,7 +30,7 @@ from torchweld.engine.wrappers import program_of
 
 # Enough to include torchweld's race against eager, which starts after 64 steady calls.
 WARM_UP_CALLS = 90
-WARM_START_CALLS = 12
+WARM_START_CALLS, WARM_STARTS = 12, 3
 ROUND_SECONDS = 0.01
 
 
@@ -72,8 +72,11 @@ def contest(
             pipe, results[name] = start(name, calls)
             if results[name].error is None:
                 running[name] = pipe
-            if warm and name in (STOCK, WELDED) and name in running:
-                results[name].warm_seconds = start(name, WARM_START_CALLS)[1].cold_seconds
+        # In turns, and the median of several, since a start is short and the machine's speed drifts.
+        restarted = [name for name in (STOCK, WELDED) if warm and name in running]
+        starts = [[start(name, WARM_START_CALLS)[1].cold_seconds for name in restarted] for _ in range(WARM_STARTS)]
+        for name, seconds in zip(restarted, zip(*starts, strict=True), strict=True):
+            results[name].warm_seconds = statistics.median(seconds)
         repeats = max(1, round(ROUND_SECONDS / _ask(running[EAGER], 5)))
         for _ in range(rounds):
             for name in order.sample(list(running), len(running)):
@@ -156,6 +159,8 @@ def _seconds(call: Callable[[], Any], repeats: int) -> float:
 
 def _until_steady(call: Callable[[], Any], calls: int) -> float:
     """The time of those calls that took over five times as long as the final ones."""
+    # Or chance would decide which contender pays for a full collection that the imports have made due.
+    gc.collect()
     durations = [_seconds(call, 1) for _ in range(calls)]
     steady = statistics.median(durations[-max(calls // 10, 3) :])
     return sum(duration for duration in durations if duration > 5 * steady)

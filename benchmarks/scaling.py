@@ -1,6 +1,8 @@
 """How torchweld's costs grow with a model: python -m benchmarks.scaling (search | regional | memory)..."""
 
 import argparse
+import ctypes
+import platform
 import time
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +17,7 @@ from benchmarks.table import machine, table
 from benchmarks.workloads import DEEP, HEAVY
 
 FEW, MANY = 4, 40
+M_MMAP_THRESHOLD = -3
 
 
 def search() -> None:
@@ -43,7 +46,15 @@ def regional() -> None:
     print(f"cold, regional over torch.compile: {results[REGIONAL].cold_seconds / results[STOCK].cold_seconds:.2f}")
 
 
+def _map_large_blocks() -> None:
+    """Whether glibc keeps a freed tensor's pages depends on what lies beside it, and so on chance. A step that
+    has to fault in a gigabyte takes a third longer. With a fixed threshold no contender keeps any."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 4 << 20)
+
+
 def memory() -> None:
+    _map_large_blocks()
     for workload in HEAVY:
         results = contest(workload, 1, [EAGER, STOCK, WELDED], rounds=20, warm=False, calls=10)
         _show(workload.title, results)

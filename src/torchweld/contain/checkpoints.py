@@ -62,9 +62,9 @@ def _can_open(node: Node) -> bool:
     return positional and isinstance(returned, (tuple, list)) and all(isinstance(value, Node) for value in returned)
 
 
-def closed(module: GraphModule) -> GraphModule:
+def closed(module: GraphModule, lazily: bool = False) -> GraphModule:
     """A copy for a backend, in which each run of marked nodes is a checkpoint again."""
-    copy = copy_graph(module)
+    copy = copy_graph(module, lazily)
     if not any(INSIDE in node.meta for node in module.graph.nodes):
         return copy
     graph, steps = copy.graph, steps_of(module)

@@ -22,6 +22,7 @@ from torchweld.contain.steps import put_in_order
 from torchweld.contain.subject import Subject
 from torchweld.contain.trials import Symptom, Trial, run_trial
 from torchweld.host.backends import Backend
+from torchweld.host.graph_cache import watch_cache
 from torchweld.host.graphs import copy_graph, example_value, hint, plain_forward
 from torchweld.host.isolation import active_autocast
 from torchweld.host.stages import EAGERS_ROUNDING, switches
@@ -46,6 +47,7 @@ class CompiledGraph:
     """Compiled graphs that one call executes."""
     faults: list[Fault] = field(default_factory=list)
     is_in_buckets: bool = False
+    is_from_cache: bool = False
 
 
 def compile_graph(
@@ -70,7 +72,10 @@ def compile_graph(
     subject = Subject(graph, example_inputs, real_inputs, eager_random=backend.eager_random)
     # A replayed containment has no smallest failing graph to show.
     compilation = _Compilation(subject, backend, () if anybody_listens() else known, progress, distrust)
-    return (compilation.in_buckets(bucket_bytes) if bucket_bytes else None) or compilation.finish(reconsider)
+    came_from_cache = watch_cache()
+    compiled = (compilation.in_buckets(bucket_bytes) if bucket_bytes else None) or compilation.finish(reconsider)
+    compiled.is_from_cache = came_from_cache()
+    return compiled
 
 
 class _Compilation:
@@ -90,11 +95,18 @@ class _Compilation:
         self._route = Route()
 
     @cached_property
+    def _ordered(self) -> Subject:
+        put_in_order(module := copy_graph(self._whole.module))
+        return self._as_the_whole(module)
+
+    @cached_property
     def _subject(self) -> Subject:
         """The graph in the form that can be cut up. A healthy graph never needs it."""
-        whole, module = self._whole, copy_graph(self._whole.module)
-        put_in_order(module)
-        return Subject(opened(module), whole.given, whole.real, eager_random=whole.eager_random, same_as=whole)
+        return self._as_the_whole(opened(self._ordered.module))
+
+    def _as_the_whole(self, module: GraphModule) -> Subject:
+        whole = self._whole
+        return Subject(module, whole.given, whole.real, eager_random=whole.eager_random, same_as=whole)
 
     @property
     def _settings(self) -> dict[str, Any]:
@@ -123,13 +135,9 @@ class _Compilation:
         return Trial(Built(plain_forward(self._whole.module), 0), verdict)
 
     def in_buckets(self, bucket_bytes: int) -> CompiledGraph | None:
-        whole = self._whole
-        if whole.real is None or self._known or not bucket_starts(whole, bucket_bytes):
+        if self._whole.real is None or self._known or not (starts := bucket_starts(self._ordered, bucket_bytes)):
             return None
-        put_in_order(module := copy_graph(whole.module))
-        subject = Subject(module, whole.given, whole.real, eager_random=whole.eager_random, same_as=whole)
-        cuts = Containment(starts=bucket_starts(subject, bucket_bytes))
-        trial = run_trial(subject, cuts, self._backend, self._settings)
+        trial = run_trial(self._ordered, Containment(starts=starts), self._backend, self._settings)
         if trial.built is None or trial.symptom is not None:
             return None
         return CompiledGraph(trial.built.run, trial.verdict, graphs=trial.built.graphs, is_in_buckets=True)

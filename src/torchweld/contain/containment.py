@@ -51,7 +51,7 @@ def build(subject: Subject, containment: Containment, backend: Backend, settings
     settings = {**settings, **{name: switches()[name].value for name in containment.switches}}
 
     def compile_part(part: Subject) -> Callable[..., Any]:
-        return backend.compile(closed(part.module), part.example_inputs(), settings)
+        return backend.compile(closed(part.module, lazily=backend.is_inductor), part.example_inputs(), settings)
 
     if containment.starts:
         return Built(*split(subject, (), compile_part, containment.starts))

@@ -7,6 +7,7 @@ import torch
 from torch.fx import GraphModule
 
 from torchweld.host.backends import Backend
+from torchweld.host.graph_cache import control_flow_cached
 from torchweld.host.graphs import example_value, is_data_dependent, operator_name
 from torchweld.host.isolation import active_autocast
 from torchweld.host.stages import ALWAYS, EAGERS_ROUNDING, STORE_WHAT_IS_GATHERED, WITHOUT_GRAPH_CACHES
@@ -16,7 +17,7 @@ _SCATTERS = ("scatter_add", "scatter_reduce", "index_add", "index_reduce")
 
 
 def settings_for(graph: GraphModule, inputs: Sequence[Any], backend: Backend, distrust: bool) -> dict[str, Any]:
-    settings: dict[str, Any] = dict(ALWAYS)
+    settings: dict[str, Any] = {**ALWAYS, **(control_flow_cached(graph) if backend.is_inductor else {})}
     if distrust or _takes_a_float(graph) or _overlap(inputs):
         settings |= WITHOUT_GRAPH_CACHES
     if _rounds_on_purpose(graph) and "emulate_precision_casts" not in backend.options:

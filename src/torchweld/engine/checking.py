@@ -90,7 +90,7 @@ def _check_graph(
     variant: Variant, trial: CallCheck, call: Call, context: Context, just_compiled: bool
 ) -> Verdict | None:
     graph = variant.graph
-    if just_compiled:
+    if just_compiled or _is_checked_enough(variant, context):
         return variant.compiled.verdict
     is_new_layer = (
         variant.trusted and variant.owners is not None and owners_of(call.fn, call.args) not in variant.owners
@@ -104,11 +104,21 @@ def _check_graph(
     return replace(verdict, checked=first.checked, unchecked=(*first.unchecked, *verdict.unchecked))
 
 
+def _is_checked_enough(variant: Variant, context: Context) -> bool:
+    """Code from the cache of a planned program has run before. It gets one graph check, as later variants do."""
+    verdict, has_run_before = variant.compiled.verdict, context.ledger.is_replay and variant.compiled.is_from_cache
+    return has_run_before and verdict is not None and verdict.conclusive and _is_routine(variant)
+
+
+def _is_routine(variant: Variant) -> bool:
+    """The check is the variant's first on a later call, which brings the sizes that it was compiled with."""
+    return not variant.trusted and not variant.graph.takes_numbers
+
+
 def _may_spare_backward(variant: Variant, inputs: Sequence[Any]) -> bool:
     """It was checked at these sizes when it was compiled, and large gradients are waiting for the optimizer."""
     leaves = [value for value in inputs if isinstance(value, torch.Tensor) and value.is_leaf]
-    is_routine = not variant.trusted and not variant.graph.takes_numbers
-    return is_routine and are_large(leaf for leaf in leaves if leaf.grad is not None)
+    return _is_routine(variant) and are_large(leaf for leaf in leaves if leaf.grad is not None)
 
 
 def _passed(

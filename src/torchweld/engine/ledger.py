@@ -17,7 +17,9 @@ _REGION = "region"
 class Ledger:
     def __init__(self, name: str, plan: PlanFile | None) -> None:
         self.name, self._plan = name, plan
-        self._entries: dict[Entry, bool] = dict.fromkeys((plan and plan.entries(name)) or (), True)
+        planned = plan.entries(name) if plan else None
+        self.is_replay = planned is not None
+        self._entries: dict[Entry, bool] = dict.fromkeys(planned or (), True)
         self._carried: dict[Entry, None] = {}
         self._stale: set[Entry] = set()
         self.findings: dict[Any, Finding] = {}

@@ -1,16 +1,38 @@
-"""Promise 5: a repaired program is timed against eager on the user's own calls, and gives way where it loses."""
+"""Promise 5: a program is timed against eager on the user's own calls, and gives way where it loses."""
 
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from torchweld.host.modes import after_backward, saves_elsewhere
+from torchweld.host.tensors import flatten
+
 STEADY_CALLS_FIRST = 64
+LONG_CALL_SECONDS = 1e-3
+"""A program that needed no repair is raced only where a loss would be felt."""
 _SAMPLES = 7
 _MOST_CALLS = 200
 _MARGIN = 1.1
+
+
+class Kind(NamedTuple):
+    """The calls that are taken to cost the same."""
+
+    sizes: tuple[Any, ...]
+    has_gradients: bool
+
+    def __str__(self) -> str:
+        sizes = ", ".join(str(list(size)) for size in self.sizes)
+        return f"{'training calls' if self.has_gradients else 'calls'} with sizes {sizes}"
+
+
+def kind_of(args: Any, kwargs: Any) -> Kind | None:
+    """None under a checkpoint, whose recomputation must take the route of its forward."""
+    has_gradients = torch.is_grad_enabled()
+    return None if has_gradients and saves_elsewhere() else Kind(sizes_of(args, kwargs), has_gradients)
 
 
 def sizes_of(args: Any, kwargs: Any) -> tuple[Any, ...]:
@@ -24,29 +46,54 @@ def now() -> float:
     return time.perf_counter()
 
 
-class Race:
-    """Lets eager and the compiled program take turns at the calls of one size. Either gives the same answer."""
+def is_harmless() -> bool:
+    """Eager rounds otherwise than compiled code, and may need more memory."""
+    if torch.are_deterministic_algorithms_enabled():
+        return False
+    return not torch.cuda.is_initialized() or 2 * torch.cuda.max_memory_allocated() < torch.cuda.mem_get_info()[1]
 
-    def __init__(self, sizes: tuple[Any, ...], clock: Callable[[], float] = now) -> None:
-        self.sizes, self._clock = sizes, clock
+
+class Race:
+    """Lets eager and the compiled program take turns at the calls of one kind. Either gives the same answer.
+
+    A turn that has gradients lasts until the end of the backward through it, however many calls that takes.
+    """
+
+    def __init__(self, kind: Kind, shortest: float = 0.0, clock: Callable[[], float] = now) -> None:
+        self.kind, self._shortest, self._clock = kind, shortest, clock
         self._eager: list[float] = []
         self._compiled: list[float] = []
+        self._turn: list[float] = []
         self._calls = 0
 
-    def run(self, sizes: tuple[Any, ...], eager: Callable[[], Any], compiled: Callable[[], Any]) -> Any:
+    def run(self, kind: Kind | None, eager: Callable[[], Any], compiled: Callable[[], Any]) -> Any:
         self._calls += 1
-        # Backward runs after the call has returned, so forward alone would mislead.
-        if sizes != self.sizes or torch.is_grad_enabled():
+        if kind is None or kind != self.kind:
             return compiled()
         samples, answer = (self._eager, eager) if len(self._eager) < len(self._compiled) else (self._compiled, compiled)
         start = self._clock()
         result = answer()
-        samples.append(self._clock() - start)
+        turn = self._turn
+        turn.append(self._clock() - start)
+
+        def backward_begins(gradients: Any) -> None:
+            if turn is self._turn:
+                self._turn, begin = [], self._clock()
+                after_backward(lambda: samples.append((sum(turn) + self._clock() - begin) / len(turn)))
+
+        tensors = [leaf for leaf in flatten(result)[0] if isinstance(leaf, torch.Tensor)]
+        nodes = {tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None} if kind.has_gradients else ()
+        for node in nodes:
+            node.register_prehook(backward_begins)
+        # An object that cannot be looked into may hold tensors whose backward is still to come.
+        if not nodes and (tensors or result is None or not kind.has_gradients):
+            samples.append(turn.pop())
         return result
 
     @property
     def is_over(self) -> bool:
-        return len(self._eager) >= _SAMPLES or self._calls >= _MOST_CALLS
+        is_too_short = bool(self._compiled) and self._compiled[0] < self._shortest
+        return is_too_short or len(self._eager) >= _SAMPLES or self._calls >= _MOST_CALLS
 
     def slowdown(self) -> float | None:
         """How much longer than eager the compiled calls take, where the best and the median times both say so."""

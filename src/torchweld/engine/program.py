@@ -6,8 +6,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
-
 from torchweld.engine import pace, tuning
 from torchweld.engine.context import Context
 from torchweld.engine.fences import Fences
@@ -103,22 +101,23 @@ class Program:
         is_repaired = any(finding.repair in _MAY_COST_TIME for finding in self._ledger.findings.values())
         # A rank's time is mostly its wait for the others.
         is_fair = context.backend.is_worth_timing and not is_distributed() and not context.eager_is_too_large
-        if is_repaired and is_fair and not (self._has_raced or self.detour or context.fullgraph or context.frozen):
-            self._has_raced, self.detour = True, partial(self._in_race, pace.Race(pace.sizes_of(args, kwargs)))
+        is_free = not (self._has_raced or self.detour or context.fullgraph or context.frozen)
+        if is_fair and is_free and pace.is_harmless() and (kind := pace.kind_of(args, kwargs)):
+            race = pace.Race(kind, 0.0 if is_repaired else pace.LONG_CALL_SECONDS)
+            self._has_raced, self.detour = True, partial(self._in_race, race)
 
     def _in_race(self, race: pace.Race, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        eager, compiled = partial(self._in_eager, fn, args, kwargs), partial(self.call, fn, args, kwargs, True)
-        result = race.run(pace.sizes_of(args, kwargs), eager, compiled)
-        if race.is_over:
-            self.detour = None
-            if slowdown := race.slowdown():
-                sizes = ", ".join(str(list(size)) for size in race.sizes)
-                note = f"repaired, calls with sizes {sizes} took {slowdown:.1f} times as long as eager; they run eager"
-                self._ledger.notes[note], self.detour = None, partial(self._unless_slower, race.sizes)
-        return result
+        if not race.is_over:
+            eager, compiled = partial(self._in_eager, fn, args, kwargs), partial(self.call, fn, args, kwargs, True)
+            return race.run(pace.kind_of(args, kwargs), eager, compiled)
+        self.detour = None
+        if slowdown := race.slowdown():
+            note = f"compiled, {race.kind} took {slowdown:.1f} times as long as eager; they run eager"
+            self._ledger.notes[note], self.detour = None, partial(self._unless_slower, race.kind)
+        return self.call(fn, args, kwargs)
 
-    def _unless_slower(self, sizes: tuple[Any, ...], fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if not torch.is_grad_enabled() and pace.sizes_of(args, kwargs) == sizes:
+    def _unless_slower(self, kind: pace.Kind, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if pace.kind_of(args, kwargs) == kind:
             return self._in_eager(fn, args, kwargs)
         return self.call(fn, args, kwargs, direct=True)
 

@@ -49,7 +49,4 @@ class StagedWrites:
 
 def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
     """With the strides that the graph was compiled for. ``clone`` would close the gaps of a slice."""
-    copy = tensor.clone() if tensor.is_contiguous() else None
-    if copy is not None and copy.stride() == tensor.stride():
-        return copy
     return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 from torch.utils.checkpoint import checkpoint
 
@@ -24,15 +25,18 @@ _TRANSFORM_OPENS = re.compile(r"_(vmap|grad|jvp|func)_increment_nesting|_?enter_
 _TRANSFORM_CLOSES = re.compile(r"_(vmap|grad|jvp|func)_decrement_nesting|_?exit_dual_level")
 
 
-def copy_graph(module: GraphModule) -> GraphModule:
-    """A copy that a backend may change at will. Tensors are shared, not copied."""
+def copy_graph(module: GraphModule, lazily: bool = False) -> GraphModule:
+    """A copy that a backend may change at will. Tensors are shared, not copied.
+
+    ``lazily``: its Python code is written only if it is used, which Inductor does not do.
+    """
     graph = Graph()
     twins: dict[Node, Node] = {}
     for node in module.graph.nodes:
         twins[node] = copy_node(graph, node, twins)
         if hasattr(node, "_dynamo_source"):
             vars(twins[node])["_dynamo_source"] = node._dynamo_source
-    copy = module_of(module, graph)
+    copy = module_of(module, graph, lazily)
     for name in (*_GRAPH_NOTES, *_HOOK_GRAPHS):
         if hasattr(module, name):
             setattr(copy, name, getattr(module, name))
@@ -48,9 +52,9 @@ def copy_node(graph: Graph, node: Node, twins: dict[Node, Any]) -> Node:
     return twin
 
 
-def module_of(owner: GraphModule, graph: Graph) -> GraphModule:
+def module_of(owner: GraphModule, graph: Graph, lazily: bool = False) -> GraphModule:
     """A module for ``graph`` with ``owner``'s tensors and its own copies of the subgraphs."""
-    module = GraphModule(owner, graph)
+    module = (_LazyGraphModule if lazily else GraphModule)(owner, graph)
     for name, child in list(module.named_children()):
         if isinstance(child, GraphModule):
             setattr(module, name, copy_graph(child))

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from torchweld.host.hooks import patched
 
-# In a larger file, the compiler's limit on inlining would start to slow the kernels down.
+# A precaution: C++ compilers inline less as a file grows.
 _MOST_CHARACTERS = 100_000
 _INCLUDE = re.compile(r"^\s*#include .*", re.MULTILINE)
 _OTHER_DIRECTIVE = re.compile(r"^\s*#(?!include|pragma)", re.MULTILINE)
@@ -78,7 +78,10 @@ def _together(kernels: list[Kernel], compiler: Any) -> Iterator[tuple[Kernel, An
     from torch._inductor import config
     from torch._inductor.codecache import CppPythonBindingsCodeCache
 
-    known = list(dict.fromkeys(filter(None, map(_batch_of, kernels))))
+    known: list[Batch] = []
+    for kernel in kernels:
+        if not any(kernel in batch for batch in known) and (found := _batch_of(kernel)):
+            known.append(found)
     threads = config.compile_threads or 1
     fresh = _packed([kernel for kernel in kernels if not any(kernel in batch for batch in known)], threads)
     submit = compiler.submit if threads > 1 else None

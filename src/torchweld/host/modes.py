@@ -94,6 +94,11 @@ current_backward_node: Callable[[], Any] = torch._C._current_autograd_node
 backward_keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
 
 
+def after_backward(callback: Callable[[], None]) -> None:
+    """From a hook: call this when the running backward has ended."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 

@@ -14,8 +14,13 @@ def draws(operator: Any, args: Any, kwargs: Any) -> bool:
     """Whether a call of an operator uses a random stream. Attention is marked so even without dropout."""
     if torch.Tag.nondeterministic_seeded not in operator.tags:
         return False
-    names = [argument.name for argument in operator._schema.arguments]
-    return "dropout_p" not in names or {**dict(zip(names, args, strict=False)), **kwargs}.get("dropout_p", 0) != 0
+    has_dropout = any(argument.name == "dropout_p" for argument in operator._schema.arguments)
+    return not has_dropout or by_name(operator, args, kwargs).get("dropout_p", 0) != 0
+
+
+def by_name(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    names = (argument.name for argument in operator._schema.arguments)
+    return {**dict(zip(names, args, strict=False)), **kwargs}
 
 
 @dataclass
@@ -43,8 +48,7 @@ class OperatorCall:
         return torch.Tag.inplace_view in self.operator.tags or any(not alias.is_write for alias in aliases)
 
     def arguments(self) -> dict[str, Any]:
-        names = (argument.name for argument in self.operator._schema.arguments)
-        return {**dict(zip(names, self.args, strict=False)), **self.kwargs}
+        return by_name(self.operator, self.args, self.kwargs)
 
     def written(self) -> list[torch.Tensor]:
         given = self.arguments()

@@ -9,7 +9,7 @@ import torch
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 
-from torchweld.host.operator_calls import admit_higher_order, draws
+from torchweld.host.operator_calls import admit_higher_order, by_name, draws
 
 flatten = _pytree.tree_flatten
 unflatten = _pytree.tree_unflatten
@@ -124,13 +124,12 @@ class OperatorWatch(TorchDispatchMode):
         if schema.name in _READS and (schema.name != _READS[0] or args[0].dtype is torch.bool):
             self.before_reading_truth()
         written = []
-        for position, argument in enumerate(schema.arguments):
+        for argument in schema.arguments:
             if (argument.alias_info and argument.alias_info.is_write) or argument.name in _UNDECLARED_WRITES:
-                given = {**dict(zip((a.name for a in schema.arguments), args, strict=False)), **kwargs}
+                given = by_name(func, args, kwargs)
                 if argument.name in _UNDECLARED_WRITES and not given.get("training", given.get("use_input_stats")):
                     continue
-                value = args[position] if position < len(args) else kwargs.get(argument.name)
-                written += [leaf for leaf in flatten(value)[0] if isinstance(leaf, torch.Tensor)]
+                written += [leaf for leaf in flatten(given.get(argument.name))[0] if isinstance(leaf, torch.Tensor)]
         self.before(schema.name, written, draws(func, args, kwargs))
         return func(*args, **kwargs)
 

@@ -236,9 +236,12 @@ def _own_fixed_floats(names: set[str]) -> Iterator[None]:
 
 @contextmanager
 def _without_unread_logs() -> Iterator[None]:
-    """Dynamo words some messages whether or not they are shown, which takes an eighth of a small trace."""
+    """Dynamo prepares some messages whether or not they are shown, which takes a fifth of a small trace."""
     with ExitStack() as stack:
         if "TORCH_LOGS" not in os.environ and "TORCH_TRACE" not in os.environ:
+            if hasattr(guards, "profile_guard_manager"):
+                # It flushes the processor's caches to time the guards.
+                stack.enter_context(patched(guards, "profile_guard_manager", lambda *given: 0.0))
             if hasattr(symbolic_convert, "get_funcname"):
                 stack.enter_context(patched(symbolic_convert, "get_funcname", lambda *given: None))
             if getattr(config, "side_effect_replay_policy", None) == "info":

@@ -4,13 +4,13 @@ import collections
 import ctypes
 import io
 import logging
+import operator
 import queue
 import random
 import socket
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
@@ -117,6 +117,7 @@ DICT = Kind(
     lambda d: dict(collections.OrderedDict.items(d) if isinstance(d, collections.OrderedDict) else dict.items(d)),
     _write_dict,
 )
+SET = Kind(lambda s: dict.fromkeys(set.__iter__(s)), _refill(set.clear, set.update))
 NAMESPACE = Kind(_read_namespace, _write_namespace)
 CLASS = Kind(lambda cls: dict(vars(cls)), _write_class)
 SLOTS = Kind(_read_slots, _write_slots)
@@ -128,7 +129,7 @@ ARRAY = Kind(
 _KINDS: list[tuple[Any, Kind]] = [
     (dict, DICT),
     (list, Kind(list.copy, lambda target, items: list.__setitem__(target, slice(None), items))),
-    (set, Kind(lambda s: dict.fromkeys(set.__iter__(s)), _refill(set.clear, set.update))),
+    (set, SET),
     (collections.deque, Kind(list, _refill(collections.deque.clear, collections.deque.extend))),
     (CellType, Kind(_read_cell, _write_cell)),
     (_STEPPERS, Kind(lambda it: list(it.__reduce__()[2:]), lambda it, at: it.__setstate__(*at))),
@@ -237,12 +238,18 @@ class Snapshot:
             value, label = pending.pop()
             if type(value) not in _ATOMS and id(value) not in self._seen:
                 self._seen[id(value)] = value
-                # An object that will not be looked into is treated as having no state.
-                with suppress(Exception):
+                try:
                     pending += self._visit(value, label)
+                except Exception:
+                    # An object that will not be looked into is treated as having no state.
+                    continue
 
     def _visit(self, value: Any, label: str) -> list[tuple[Any, str]]:
         cls = type(value)
+        # Every module has a dozen containers, so these go first.
+        if cls is dict or cls is set or cls is collections.OrderedDict:
+            items = self._copy(value, SET if cls is set else DICT, label or f"a {cls.__name__}")
+            return [*items, (value.__dict__, cls.__name__)] if cls.__dictoffset__ else items
         if issubclass(cls, torch.Tensor):
             self.tensors.append((value, version(value)))
             return []
@@ -285,6 +292,8 @@ class Snapshot:
     def _copy(self, target: Any, kind: Kind, label: str) -> list[tuple[Any, str]]:
         copy = kind.read(target)
         self._copies.append((target, kind, copy, label))
+        if not copy:
+            return []
         if isinstance(copy, dict):
             return [(item, f"{label}.{key}" if type(key) is str else label) for key, item in copy.items()]
         return [(item, label) for item in copy]
@@ -318,8 +327,12 @@ def redo(changes: Iterable[Change]) -> None:
 def _same(before: Any, after: Any) -> bool:
     if len(before) != len(after):
         return False
+    if not before:
+        return True
     if isinstance(before, dict):
         return _same(list(before), list(after)) and _same(list(before.values()), list(after.values()))
+    if all(map(operator.is_, before, after)):
+        return True
     return all(a is b or (type(a) is type(b) and _is_plain(a) and a == b) for a, b in zip(before, after, strict=True))
 
 

@@ -135,7 +135,7 @@ class Defer(Repair):
         keywords = {name: self._as_it_is_now(cursor, value) for name, value in kwargs.items()}
         emit = _through(cursor.frames()[-_CALLERS_SHOWN:])
         emitter = Emitter(
-            lambda _, found, *given: emit(getattr(found, method) if method else found, *given),
+            lambda _, found, given, named: emit(getattr(found, method) if method else found, given, named),
             lambda _, found, __, named: (found, named.get("file")),
         )
         frame, site = where(cursor)
@@ -203,22 +203,16 @@ def _is_stream(target: Any) -> bool:
     return not isinstance(target, type) and all(hasattr(target, name) for name in ("write", "flush", "fileno"))
 
 
-def _relay(callee: Any, args: Any, kwargs: Any) -> Any: return callee(*args, **kwargs)  # fmt: skip
+# Each is one line, which is given the number of the program's.
+def _call(callee: Any, args: Any, kwargs: Any, _: Any = None) -> Any: return callee(*args, **kwargs)  # fmt: skip
+def _relay(callee: Any, args: Any, kwargs: Any, inner: Any) -> Any: return inner(callee, args, kwargs)  # fmt: skip
 
 
 def _through(frames: tuple[Frame, ...]) -> Callable[..., None]:
     """Calls through frames that look like the program's, so that records and warnings name its lines."""
-    relays = [
-        FunctionType(
-            _relay.__code__.replace(co_filename=frame.file, co_firstlineno=frame.line, co_name=frame.code.co_name),
-            frame.namespace,
-        )
-        for frame in reversed(frames)
-    ]
-
-    def emit(callee: Any, args: Any, kwargs: Any) -> None:
-        for relay in relays:
-            callee, args, kwargs = relay, (callee, args, kwargs), {}
-        callee(*args, **kwargs)
-
+    emit: Callable[..., None] = _call
+    for frame in reversed(frames):
+        code = (_call if emit is _call else _relay).__code__
+        code = code.replace(co_filename=frame.file, co_firstlineno=frame.line, co_name=frame.code.co_name)
+        emit = FunctionType(code, frame.namespace, argdefs=(emit,))
     return emit

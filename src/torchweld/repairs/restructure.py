@@ -122,8 +122,8 @@ class Restructure(Repair):
 
     def _row_with_gradient(self, cursor: Cursor, table: Value, index: Value) -> Value:
         """Where an index may be negative, Inductor's backward copies the whole table for each row that is used."""
-        number = self._number(cursor, index)
-        if cursor.comes_from_data(number):
+        number = self._from_sizes(cursor, index)
+        if number is None or cursor.comes_from_data(number):
             number = cursor.call(rephrasings.from_the_front, cursor.as_tensor(index), cursor.method(table, "size", 0))
         return cursor.call(torch.select, table, 0, number)
 
@@ -187,7 +187,11 @@ class Restructure(Repair):
         return self._number(cursor, value, is_a_size=True) if _is_integer(cursor, value) else value
 
     def _number(self, cursor: Cursor, tensor: Value, is_a_size: bool = False) -> Value:
-        """A scalar tensor as a number. One that was computed from sizes alone needs no look at the data."""
+        known = self._from_sizes(cursor, tensor, is_a_size)
+        return cursor.method(cursor.as_tensor(tensor), "item") if known is None else known
+
+    def _from_sizes(self, cursor: Cursor, tensor: Value, is_a_size: bool = False) -> Value | None:
+        """A scalar tensor as a number, where it was computed from sizes alone and needs no look at the data."""
         frame, site = where(cursor)
         entry = Entry.of(self.name, Cause.SCALAR_EXTRACTION, site, arithmetic=True)
         buffers: list[Node] = []
@@ -200,7 +204,7 @@ class Restructure(Repair):
 
         known = from_sizes(cursor, cursor.node(tensor), held)
         if known is None:
-            return cursor.method(cursor.as_tensor(tensor), "item")
+            return None
         for node in buffers:
             self._assume_fixed(cursor, entry, node)
         self.attempt.record(entry, frame, "a size is held in a tensor", "does its arithmetic on sizes instead")

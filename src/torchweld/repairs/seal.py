@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.fx import GraphModule
 
 from torchweld.causes import Cause
 from torchweld.host.cursor import Cursor, Declined, Hopeless
@@ -17,7 +18,7 @@ from torchweld.plan.entry import Entry
 from torchweld.repairs import context_variables
 from torchweld.repairs.base import Attempt, Obstacle, Repair, in_backward
 from torchweld.repairs.sealing import filling, operators, shape_rules
-from torchweld.repairs.sealing.body import Builder, Leaf, SealedBody, layout_of, sizes_of
+from torchweld.repairs.sealing.body import Builder, SealedBody, layout_of, sizes_of
 from torchweld.repairs.sealing.probe import Probe, probe
 from torchweld.repairs.twins import entry_for, pieces_round
 from torchweld.source.pieces import CALL, Candidate
@@ -44,6 +45,7 @@ class Seal(Repair):
         self._calls: Counter[Entry] = Counter()
         self._reached: set[int] = set()
         self._probes: list[Probe] = []
+        self._keys = operators.Keys()
 
     @classmethod
     def propose(cls, obstacle: Obstacle) -> Iterator[Entry]:
@@ -83,7 +85,6 @@ class Seal(Repair):
             samples,
             autocast,
         )
-        self.attempt.memory.keep_alive.append(body)
         self.attempt.sealed_operators += max(seen.rehearsal.operators, 1)
         self.attempt.has_seals = True
         self.attempt.sealed_streams.update(seen.rehearsal.streams)
@@ -103,8 +104,7 @@ class Seal(Repair):
         filled = list(itertools.compress(range(len(tensors)), body.signature.written))
         targets, unwanted = [arguments.tensors[at] for at in filled], [False] * len(tensors)
         are_fresh = all(cursor.is_uninitialized(target) and not cursor.writes_so_far(target) for target in targets)
-        gives_nothing = body.leaves == [Leaf("constant")] and body.structure.is_leaf()
-        if not (filled and are_fresh and gives_nothing and (torch.is_grad_enabled() or cursor.in_subgraph)):
+        if not (filled and are_fresh and body.gives_nothing and (torch.is_grad_enabled() or cursor.in_subgraph)):
             return False
         piece = filling.returning(body.piece, body.builders, filled)
         try:
@@ -115,7 +115,6 @@ class Seal(Repair):
         signature = replace(body.signature, written=tuple(unwanted), results=layouts)
         form = {"piece": piece, "builders": filling.AS_GIVEN, "structure": seen.structure, "leaves": seen.leaves}
         returning = replace(body, signature=signature, samples=[], **form)  # type: ignore[arg-type]
-        self.attempt.memory.keep_alive.append(returning)
         results = cursor.items(self._call_operator(cursor, returning, arguments, rules, seen))
         for target, result in zip(targets, results, strict=True):
             cursor.method(target, "copy_", result)
@@ -172,7 +171,7 @@ class Seal(Repair):
         if signature.results:
             features = arguments.traced_features()
             given.append([0 if rule is None else shape_rules.apply(rule, features, cursor.call) for rule in rules])
-        result = cursor.call(operators.operator_for(signature), *given, operators.key_for(body))
+        result = cursor.call(operators.operator_for(signature), *given, self._keys.key_for(body))
         returned = [] if not seen.outputs else [result] if len(seen.outputs) == 1 else cursor.items(result)
         outputs = zip(returned, seen.outputs, strict=True)
         parts = []
@@ -194,6 +193,9 @@ class Seal(Repair):
         if cursor.changes(self._reached) or not self._reached.isdisjoint(map(id, self.attempt.locks)):
             self.attempt.declined = list(self._calls)[-1], "it reads state that the call changes"
             raise Declined(self.attempt.declined[1])
+
+    def prepare(self, graph: GraphModule) -> None:
+        self.attempt.memory.keep_alive += self._keys.use_up()
 
 
 _CONVERSIONS = {"array": "numpy", "number": "item"}

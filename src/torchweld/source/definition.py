@@ -108,13 +108,18 @@ def _keywords(code: CodeType) -> list[Any]:
 
 
 def _imports(text: str) -> Iterator[ast.stmt]:
-    pending: list[ast.AST] = [ast.parse(text)]
+    pending: list[ast.AST] = [_parsed(text)]
     while pending:
         node = pending.pop()
         if isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and node.module != "__future__"):
             yield node
         elif not isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.expr)):
             pending += ast.iter_child_nodes(node)
+
+
+@functools.lru_cache(maxsize=64)
+def _parsed(text: str) -> ast.Module:
+    return ast.parse(text)
 
 
 @functools.lru_cache(maxsize=64)
@@ -131,7 +136,7 @@ def _functions(text: str) -> dict[int, list[tuple[Function, str | None, str]]]:
                 yield from walk(node, owner, prefix)
 
     try:
-        tree = ast.parse(text)
+        tree = _parsed(text)
     except (SyntaxError, ValueError):
         return {}
     by_line: dict[int, list[tuple[Function, str | None, str]]] = {}

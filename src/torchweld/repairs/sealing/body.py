@@ -67,7 +67,7 @@ def layout_of(tensor: torch.Tensor) -> Layout:
 
 def shares_memory(outputs: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor]) -> bool:
     keys = {storage_key(tensor) for tensor in outputs}
-    return len(keys) < len(outputs) or any(storage_key(tensor) in keys for tensor in tensors)
+    return len(keys) < len(outputs) or not keys.isdisjoint(map(storage_key, tensors))
 
 
 @dataclass(eq=False)
@@ -82,6 +82,7 @@ class SealedBody:
     samples: list[Sample]
     autocast: tuple[tuple[str, torch.dtype], ...]
     _usual_form: tuple[Any, ...] = field(default=(), init=False)
+    """Of the last result that was looked at in full."""
 
     def _run(self, tensors: Sequence[torch.Tensor], numbers: Sequence[int]) -> Any:
         inputs = [build(tensors, numbers) for build in self.builders]
@@ -105,12 +106,12 @@ class SealedBody:
             raise Miss(status=status)
         numbers = arguments[count + signature.has_status] if signature.has_numbers else ()
         result = self._run(tensors, numbers)
-        if result is None and self.leaves == _NOTHING:
+        if result is None and self.gives_nothing:
             return None
         if type(result) is torch.Tensor and self._gives_one_tensor:
-            if self._is_as_promised(result, arguments[-2], tensors):
-                return result
             outputs = [result]
+            if _form_of(result, arguments[-2]) == self._usual_form and not shares_memory(outputs, tensors):
+                return result
         else:
             try:
                 structure, leaves, outputs = take_apart(result, tensors)
@@ -124,12 +125,12 @@ class SealedBody:
         return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
 
     @cached_property
-    def _gives_one_tensor(self) -> bool:
-        return self.leaves == _ONE_TENSOR and self.structure.is_leaf()
+    def gives_nothing(self) -> bool:
+        return self.leaves == [Leaf("constant")] and self.structure.is_leaf()
 
-    def _is_as_promised(self, output: torch.Tensor, promised: Sequence[int], tensors: list[torch.Tensor]) -> bool:
-        """The usual case, quickly: the same form as the last result that was looked at in full."""
-        return _form_of(output, promised) == self._usual_form and storage_key(output) not in map(storage_key, tensors)
+    @cached_property
+    def _gives_one_tensor(self) -> bool:
+        return self.leaves == [Leaf("tensor")] and self.structure.is_leaf()
 
     def _as_promised(
         self, outputs: list[torch.Tensor], promised: Sequence[int], tensors: Any, numbers: Any
@@ -158,9 +159,6 @@ class SealedBody:
             sources = list(itertools.compress(tensors, wanted))
             found = torch.autograd.grad([o for o, _ in pairs], sources, [g for _, g in pairs], materialize_grads=True)
         return [gradient.clone(memory_format=torch.contiguous_format) for gradient in found]
-
-
-_NOTHING, _ONE_TENSOR = [Leaf("constant")], [Leaf("tensor")]
 
 
 def sizes_of(tensors: Sequence[torch.Tensor]) -> tuple[int, ...]:

@@ -10,9 +10,10 @@ from typing import Any, Protocol
 
 import torch
 
+from torchweld.host.direct_calls import call_directly
+
 _LIBRARY = torch.library.Library("torchweld", "FRAGMENT")
 _defining = threading.Lock()
-_keys = itertools.count()
 
 
 class Body(Protocol):
@@ -23,10 +24,29 @@ class Body(Protocol):
 _bodies: "weakref.WeakValueDictionary[int, Body]" = weakref.WeakValueDictionary()
 
 
-def key_for(body: Body) -> int:
-    key = next(_keys)
-    _bodies[key] = body
-    return key
+class Keys:
+    """The keys of one trace. A trace that is not compiled uses up none, so that a plan's replay has the keys of its
+    search, and finds its graphs in torch's caches."""
+
+    _first_free = 0
+
+    def __init__(self) -> None:
+        self._bodies: list[Body] = []
+
+    def key_for(self, body: Body) -> int:
+        key = Keys._first_free + len(self._bodies)
+        self._bodies.append(body)
+        _bodies[key] = body
+        return key
+
+    def use_up(self) -> list[Body]:
+        """The operators work for as long as these bodies live."""
+        Keys._first_free += len(self._bodies)
+        return self._bodies
+
+
+def _forward(*arguments: Any) -> Any:
+    return _bodies[arguments[-1]].forward(arguments)
 
 
 @dataclass(frozen=True)
@@ -89,7 +109,8 @@ def _define(name: str, signature: Signature) -> None:
     tags += [torch.Tag.nondeterministic_seeded] * signature.random
     # This low-level route costs a third of what torch.library.custom_op does for each call.
     _LIBRARY.define(name + signature.schema(), tags=tags)
-    _LIBRARY.impl(name, lambda *arguments: _bodies[arguments[-1]].forward(arguments), "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, _forward, "CompositeExplicitAutograd")
+    call_directly(getattr(torch.ops.torchweld, name).default, _forward, len(signature.written) + signature.has_status)
     torch.library.register_fake(f"torchweld::{name}", signature.fake, lib=_LIBRARY)
     if signature.random:
         torch.fx.node.has_side_effect(getattr(torch.ops.torchweld, name).default)
