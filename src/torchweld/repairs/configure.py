@@ -98,18 +98,19 @@ class Configure(Repair):
                 yield Entry.of(cls.name, switch.cause, switch=name)
 
     def call(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
-        for position, name in kernels.compile_time_parameters(callee).items():
-            self._specialize(cursor, name, *((args, position) if position < len(args) else (kwargs, name)))
-        if cursor.name_of(callee) == "graph_break" and is_optimizer_machinery(cursor.frames(False)[-1].file):
+        for position, parameter in kernels.compile_time_parameters(callee).items():
+            self._specialize(cursor, parameter, *((args, position) if position < len(args) else (kwargs, parameter)))
+        name = cursor.name_of(callee)
+        if name == "graph_break" and is_optimizer_machinery(cursor.frames(False)[-1].file):
             # torch breaks the graph round an optimizer's step only to have it compiled without gradients.
             return cursor.wrap(None)
-        if _NEEDLESS_LEAVES in self._switched and cursor.name_of(callee) == "requires_grad_":
+        if _NEEDLESS_LEAVES in self._switched and name == "requires_grad_":
             return self._leave_unmarked(cursor, cursor.receiver(callee), [*args, *kwargs.values()])
         takes_eager_branches = EAGER_BRANCHES in self.entries or self.attempt.answered_like_python
-        if cursor.name_of(callee) == "is_current_stream_capturing" and takes_eager_branches:
+        if name == "is_current_stream_capturing" and takes_eager_branches:
             # Code that is told that it is not being compiled asks this next, and Dynamo cannot trace it.
             return cursor.wrap(False) if str(cursor.peek(callee).__module__).startswith("torch.") else None
-        if args or cursor.name_of(callee) not in ("is_compiling", "is_dynamo_compiling"):
+        if args or name not in ("is_compiling", "is_dynamo_compiling"):
             return None
         frames = cursor.frames(with_variables=False)
         if not str(getattr(cursor.peek(callee), "__module__", "")).startswith("torch.") or not frames:

@@ -205,6 +205,8 @@ def _is_stream(target: Any) -> bool:
 
 # Each is one line, which is given the number of the program's.
 def _call(callee: Any, args: Any, kwargs: Any, _: Any = None) -> Any: return callee(*args, **kwargs)  # fmt: skip
+
+
 def _relay(callee: Any, args: Any, kwargs: Any, inner: Any) -> Any: return inner(callee, args, kwargs)  # fmt: skip
 
 

@@ -35,7 +35,8 @@ def _is_dense_float(value: Any) -> bool:
 
 def is_all_zeros(value: Any) -> bool:
     with plain_tensors():
-        return _is_dense_float(value) and not bool(value.any())
+        # The first value usually settles it, and spares a pass over a weight.
+        return _is_dense_float(value) and not value.detach()[(0,) * value.dim()] and not value.any()
 
 
 class ZeroFactors(OperatorRewrite):
