@@ -90,3 +90,16 @@ def test_relative_difference_is_the_tolerance_that_passes():
     needed = relative_difference(got, want)
     assert tensor_difference(got, want, tolerance=1.01 * needed) is None
     assert tensor_difference(got, want, tolerance=0.9 * needed)
+
+
+@pytest.mark.parametrize("size", [1e-30, 1.0, 1e25])
+def test_float32_is_held_to_its_tolerance_at_every_size(size):
+    want = torch.full((64,), size)
+
+    def with_one(value):
+        return torch.cat([want[1:], torch.tensor([value])])
+
+    # The tolerance applies to the value plus the typical value, which are equal here.
+    assert tensor_difference(with_one(size * (1 + 1.99e-4)), want) is None
+    for wrong in (size * (1 + 2.01e-4), INF, NAN):
+        assert tensor_difference(with_one(wrong), want) and tensor_difference(want, with_one(wrong))

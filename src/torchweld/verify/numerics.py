@@ -129,9 +129,21 @@ def _close(got: torch.Tensor, want: torch.Tensor, tolerance: float, scale: float
     return torch.isclose(got, want, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
 
 
+def _is_clearly_close(got: torch.Tensor, want: torch.Tensor, tolerance: float, scale: float) -> bool:
+    """The usual case, without float64. The margin covers this test's own rounding, and a NaN or infinity fails it."""
+    if want.dtype is not torch.float32:
+        return False
+    tolerance *= 0.99
+    pieces = zip(got.split(_CHUNK), want.split(_CHUNK), strict=True)
+    excesses = ((mine - eagers).abs_().sub_(eagers.abs(), alpha=tolerance) for mine, eagers in pieces if mine.numel())
+    return all(float(excess.max()) <= tolerance * scale for excess in excesses)
+
+
 def _value_difference(got: torch.Tensor, want: torch.Tensor, tolerance: float) -> str | None:
     inexact = want.is_floating_point()
     scale = max(_typical_size(want), torch.finfo(want.dtype).tiny) if inexact else 0.0
+    if _is_clearly_close(got, want, tolerance, scale):
+        return None
     differing = misplaced = 0
     worst = (-1.0, 0.0, 0.0)
     for mine, eagers in _chunks(got, want):
