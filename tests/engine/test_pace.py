@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -107,6 +108,13 @@ def test_a_training_call_is_judged_with_its_backward(monkeypatch, forward, backw
 @pytest.mark.parametrize(("cost", "stays"), [(0.0, True), (1.0, False)])
 def test_calls_that_share_a_backward_are_one_turn(monkeypatch, cost, stays):
     assert trained(monkeypatch, cost, cost, lambda program, x: (program(x) + program(x * 2)).sum())[1] == stays
+
+
+def test_a_backward_that_cannot_be_found_leaves_the_race_undecided():
+    race = pace.Race(kind := pace.Kind((), has_gradients=True))
+    hidden = SimpleNamespace(loss=torch.ones(1, requires_grad=True) * 2)
+    assert all(race.run(kind, lambda: pytest.fail("eager had a turn"), lambda: hidden) is hidden for _ in range(200))
+    assert race.is_over and race.slowdown() is None
 
 
 def test_calls_under_a_checkpoint_are_not_raced(monkeypatch):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torchweld.host.backends import Backend
 from torchweld.host.modes import after_backward, saves_elsewhere
 from torchweld.host.tensors import flatten
 
@@ -46,11 +47,20 @@ def now() -> float:
     return time.perf_counter()
 
 
-def is_harmless() -> bool:
-    """Eager rounds otherwise than compiled code, and may need more memory."""
-    if torch.are_deterministic_algorithms_enabled():
+def is_harmless(backend: Backend) -> bool:
+    """Eager rounds otherwise than compiled code, may draw other random numbers, and may need more memory."""
+    if torch.are_deterministic_algorithms_enabled() or not backend.eager_random:
         return False
     return not torch.cuda.is_initialized() or 2 * torch.cuda.max_memory_allocated() < torch.cuda.mem_get_info()[1]
+
+
+def _backward_nodes(result: Any) -> set[Any] | None:
+    """None for a result that cannot be looked into, whose backward may be still to come."""
+    try:
+        tensors = [leaf for leaf in flatten(result)[0] if isinstance(leaf, torch.Tensor)]
+    except Exception:
+        return None
+    return {tensor.grad_fn for tensor in tensors} - {None} if tensors or result is None else None
 
 
 class Race:
@@ -81,12 +91,10 @@ class Race:
                 self._turn, begin = [], self._clock()
                 after_backward(lambda: samples.append((sum(turn) + self._clock() - begin) / len(turn)))
 
-        tensors = [leaf for leaf in flatten(result)[0] if isinstance(leaf, torch.Tensor)]
-        nodes = {tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None} if kind.has_gradients else ()
-        for node in nodes:
+        nodes = _backward_nodes(result) if kind.has_gradients else set()
+        for node in nodes or ():
             node.register_prehook(backward_begins)
-        # An object that cannot be looked into may hold tensors whose backward is still to come.
-        if not nodes and (tensors or result is None or not kind.has_gradients):
+        if nodes == set():
             samples.append(turn.pop())
         return result
 

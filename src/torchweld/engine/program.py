@@ -102,7 +102,7 @@ class Program:
         # A rank's time is mostly its wait for the others.
         is_fair = context.backend.is_worth_timing and not is_distributed() and not context.eager_is_too_large
         is_free = not (self._has_raced or self.detour or context.fullgraph or context.frozen)
-        if is_fair and is_free and pace.is_harmless() and (kind := pace.kind_of(args, kwargs)):
+        if is_fair and is_free and pace.is_harmless(context.backend) and (kind := pace.kind_of(args, kwargs)):
             race = pace.Race(kind, 0.0 if is_repaired else pace.LONG_CALL_SECONDS)
             self._has_raced, self.detour = True, partial(self._in_race, race)
 
