@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="older releases cache no control flow")
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="caching control flow is tested from 2.13 on")
 
 SCRIPT = """\
 import json, sys
