@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_transform = torch._C._functorch.peek_interpreter_stack
+from torchweld.host.modes import wants_eager
+
 _is_profiled = torch.autograd._profiler_enabled
 _is_functional = torch._is_functional_tensor
 
@@ -23,7 +23,7 @@ def call_directly(operator: Any, kernel: Callable[..., Any], tensors: int) -> No
 
     @wraps(dispatch)
     def call(*arguments: Any, **named: Any) -> Any:
-        if named or torch.is_grad_enabled() or _dispatch_modes() or _is_profiled() or _transform() is not None:
+        if named or torch.is_grad_enabled() or wants_eager() or _is_profiled():
             return dispatch(*arguments, **named)
         for tensor in arguments[:tensors]:
             if type(tensor) is not torch.Tensor or tensor.is_meta or _is_functional(tensor):
