@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node
 
 from torchweld.contain.cuts import attribute, cut_out
 from torchweld.contain.steps import put_in_order, steps_of
-from torchweld.host.graphs import copy_graph, copy_node, example_value, is_checkpoint
+from torchweld.host.graphs import copy_graph, copy_node, example_value, graphs_in, is_checkpoint
 
 INSIDE = "torchweld_checkpoint"
 
@@ -88,7 +88,7 @@ def closed(module: GraphModule, lazily: bool = False) -> GraphModule:
                 twins[node] = result
         for node in reversed(nodes):
             graph.erase_node(node)
-    for part in (part for part in copy.modules() if isinstance(part, GraphModule)):
+    for part in graphs_in(copy):
         for node in part.graph.nodes:
             node.meta.pop(INSIDE, None)
     copy.recompile()

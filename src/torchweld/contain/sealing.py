@@ -12,7 +12,7 @@ from torchweld.contain.checkpoints import INSIDE
 from torchweld.contain.cuts import Cut
 from torchweld.contain.steps import Step
 from torchweld.contain.subject import Subject
-from torchweld.host.graphs import copy_graph, example_value, is_data_dependent, is_symbolic, plain_forward
+from torchweld.host.graphs import copy_graph, example_value, graphs_in, is_data_dependent, is_symbolic, plain_forward
 from torchweld.host.isolation import active_autocast, isolated
 from torchweld.host.plain_operator import Result, Signature, plain_operator
 from torchweld.host.tensors import storage_key
@@ -101,7 +101,7 @@ def _make_seal(cut: Cut, values: Sequence[Any]) -> _Seal | None:
         active_autocast(),
         torch.is_grad_enabled(),
     )
-    code = [part.code for part in cut.module.modules() if isinstance(part, GraphModule)]
+    code = [part.code for part in graphs_in(cut.module)]
     targets = [getattr(node.target, "__module__", "") for node in cut.module.graph.nodes]
     return _Seal(plain_operator(body, f"{code}{targets}{fresh}{written}", signature), written, handed_on)
 

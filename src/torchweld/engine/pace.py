@@ -78,7 +78,7 @@ class Race:
 
     def run(self, kind: Kind | None, eager: Callable[[], Any], compiled: Callable[[], Any]) -> Any:
         self._calls += 1
-        if kind is None or kind != self.kind:
+        if kind != self.kind:
             return compiled()
         samples, answer = (self._eager, eager) if len(self._eager) < len(self._compiled) else (self._compiled, compiled)
         start = self._clock()
@@ -91,7 +91,7 @@ class Race:
                 self._turn, begin = [], self._clock()
                 after_backward(lambda: samples.append((sum(turn) + self._clock() - begin) / len(turn)))
 
-        nodes = _backward_nodes(result) if kind.has_gradients else set()
+        nodes = _backward_nodes(result) if self.kind.has_gradients else set()
         for node in nodes or ():
             node.register_prehook(backward_begins)
         if nodes == set():

@@ -9,6 +9,7 @@ import torch
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from torchweld.host.graphs import graphs_in
 from torchweld.host.hooks import patched
 from torchweld.host.oracle import symbol_hints
 
@@ -21,7 +22,7 @@ def usual_seconds(graph: GraphModule, first_compile: float) -> float:
 
     ``first_compile`` allows for a slow machine, and the graph's size for a first compile that came from a cache.
     """
-    nodes = sum(len(part.graph.nodes) for part in graph.modules() if isinstance(part, GraphModule))
+    nodes = sum(len(part.graph.nodes) for part in graphs_in(graph))
     by_size = _SECONDS + _SECONDS_FOR_A_NODE * nodes * (_BACKWARD_FACTOR if torch.is_grad_enabled() else 1)
     return max(by_size, _SYMBOLIC_FACTOR * first_compile)
 

@@ -7,7 +7,7 @@ from torch._dynamo.utils import counters
 from torch.fx import GraphModule
 
 from torchweld.host.backends import has_setting
-from torchweld.host.graphs import is_higher_order, operator_name
+from torchweld.host.graphs import graphs_in, is_higher_order, operator_name
 
 _MARKED = "unsafe_marked_cacheable_functions"
 _CONTROL_FLOW = ("cond", "while_loop", "while_loop_stack_output")
@@ -18,7 +18,7 @@ def control_flow_cached(graph: GraphModule) -> dict[str, Any]:
 
     A cache key holds the subgraphs' code, but torch looks for functions that it cannot vouch for at the top only.
     """
-    nodes = [node for part in graph.modules() if isinstance(part, GraphModule) for node in part.graph.nodes]
+    nodes = [node for part in graphs_in(graph) for node in part.graph.nodes]
     others = [node for node in nodes if not (is_higher_order(node) and operator_name(node) in _CONTROL_FLOW)]
     if len(others) == len(nodes) or not has_setting(f"inductor.{_MARKED}"):
         return {}

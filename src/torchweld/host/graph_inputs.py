@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from torchweld.host.graphs import graphs_in
 from torchweld.host.places import FRAMES
 from torchweld.host.tensors import is_thin_subclass
 
@@ -33,32 +34,28 @@ def is_sharded(value: Any) -> bool:
 
 
 def communicates(graph: GraphModule, inputs: Sequence[Any]) -> bool:
-    targets = (str(node.target) for part in _graphs(graph) for node in part.graph.nodes)
+    targets = (str(node.target) for part in graphs_in(graph) for node in part.graph.nodes)
     return any(map(is_sharded, inputs)) or any("c10d" in target or "_dtensor" in target for target in targets)
 
 
 def has_opaque_backward(graph: GraphModule) -> bool:
     """Neither an ``autograd.Function``'s backward, as Dynamo traces it, nor a seal's can be differentiated."""
-    targets = (str(node.target) for part in _graphs(graph) for node in part.graph.nodes if node.op == "call_function")
+    targets = (str(node.target) for part in graphs_in(graph) for node in part.graph.nodes if node.op == "call_function")
     return any("autograd_function_apply" in target or target.startswith("torchweld") for target in targets)
 
 
 def has_runtime_tests(graph: GraphModule) -> bool:
-    return any("_assert" in str(node.target) for part in _graphs(graph) for node in part.graph.nodes)
+    return any("_assert" in str(node.target) for part in graphs_in(graph) for node in part.graph.nodes)
 
 
 def forget_frames(graph: GraphModule) -> None:
-    for part in _graphs(graph):
+    for part in graphs_in(graph):
         for node in part.graph.nodes:
             node.meta.pop(FRAMES, None)
 
 
 def release_inputs(graph: GraphModule) -> None:
     """A graph that is kept for later checks must not keep the call that it was traced on alive."""
-    for part in _graphs(graph):
+    for part in graphs_in(graph):
         for node in part.graph.nodes:
             node.meta.pop("grapharg", None)
-
-
-def _graphs(graph: GraphModule) -> list[GraphModule]:
-    return [part for part in graph.modules() if isinstance(part, GraphModule)]

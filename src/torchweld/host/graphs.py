@@ -25,10 +25,15 @@ _TRANSFORM_OPENS = re.compile(r"_(vmap|grad|jvp|func)_increment_nesting|_?enter_
 _TRANSFORM_CLOSES = re.compile(r"_(vmap|grad|jvp|func)_decrement_nesting|_?exit_dual_level")
 
 
+def graphs_in(module: GraphModule) -> list[GraphModule]:
+    """The graph and its subgraphs."""
+    return [part for part in module.modules() if isinstance(part, GraphModule)]
+
+
 def copy_graph(module: GraphModule, lazily: bool = False) -> GraphModule:
     """A copy that a backend may change at will. Tensors are shared, not copied.
 
-    ``lazily``: its Python code is written only if it is used, which Inductor does not do.
+    ``lazily``: its Python code is written only when something asks for it.
     """
     graph = Graph()
     twins: dict[Node, Node] = {}
@@ -66,11 +71,10 @@ def plain_forward(module: GraphModule) -> Callable[..., Any]:
 
     Dynamo's checkpoint node is only meant to be traced: run as it is, it recomputes with other random numbers.
     """
-    graphs = [part for part in module.modules() if isinstance(part, GraphModule)]
-    if not any(is_checkpoint(node) for part in graphs for node in part.graph.nodes):
+    if not any(is_checkpoint(node) for part in graphs_in(module) for node in part.graph.nodes):
         return quiet_forward(module)
     module = copy_graph(module)
-    for part in (part for part in module.modules() if isinstance(part, GraphModule)):
+    for part in graphs_in(module):
         for node in filter(is_checkpoint, part.graph.nodes):
             node.target = _checkpointed
             node.kwargs = {name: value for name, value in node.kwargs.items() if name not in _CHECKPOINT_OPTIONS}
