@@ -224,6 +224,38 @@ def test_eager_disagreeing_with_itself_is_not_the_compilers_fault():
     assert "output 1" in verdict(function, lambda x: (function(x)[0], x + 2), torch.randn(4)).failure
 
 
+def partly_filled(x):
+    table = x.new_empty(3, 4)
+    table[0].copy_(x)
+    return (table * 2,)
+
+
+def filled_with(leftover, factor=2):
+    return lambda x: (torch.cat([x[None] * factor, x.new_full((2, 4), leftover)]),)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.complex64])
+@pytest.mark.parametrize("repeats_itself", [False, True])
+def test_only_the_unwritten_part_of_an_empty_tensor_is_left_out(dtype, repeats_itself):
+    x = torch.arange(1, 5).to(dtype)
+    # Deterministic mode gives every eager run the same leftovers, as an allocator may by chance.
+    torch.use_deterministic_algorithms(repeats_itself)
+    try:
+        right, wrong = verdict(partly_filled, filled_with(77), x), verdict(partly_filled, filled_with(77, 3), x)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert (right.failure, right.unstable) == (None, False)
+    assert right.unchecked == ("part of output 0, because it comes from empty memory that the graph never writes",)
+    assert "output 0" in wrong.failure
+
+
+def test_an_empty_tensor_that_eager_ignores_excuses_nothing():
+    def scores(x):
+        return (torch.baddbmm(x.new_empty(1, 4, 4), x, x, beta=0),)
+
+    assert "output 0" in verdict(scores, lambda x: (x @ x + torch.nan,), torch.randn(1, 4, 4)).failure
+
+
 def test_with_fused_random_numbers_only_what_they_reach_is_unchecked():
     def eager(x):
         return torch.rand_like(x), x + 1

@@ -19,6 +19,7 @@ from torchweld.verify.gradient_sums import TERMS
 from torchweld.verify.graph_run import GRADIENT, GraphRunner, Outcome
 from torchweld.verify.numerics import form_difference, relative_difference, tensor_difference
 from torchweld.verify.precision import Float64, NarrowCalls, OtherRounding
+from torchweld.verify.uninitialized import blanked, unwritten_places
 
 _OTHER_ROUNDINGS = 4
 _NAMES_SHOWN = 3
@@ -111,6 +112,12 @@ class GraphCheck:
                 return Verdict(failure, aspect=aspect)
         pairs = {name: pair for name, pair in pairs.items() if self._aspect(name) in aspects}
         suspects = [name for name, pair in pairs.items() if tensor_difference(*pair)]
+        unwritten = [name for name in suspects if name in self._unwritten]
+        for name in unwritten:
+            mine, eagers = (blanked({name: side}, self._unwritten)[name] for side in pairs[name])
+            pairs[name] = mine, eagers
+            if not tensor_difference(mine, eagers):
+                suspects.remove(name)
         drawn = [name for name in suspects if name in self._drawn]
         unstable = [name for name in suspects if name not in drawn and name in self._unstable]
         suspects = [name for name in suspects if name not in drawn and name not in unstable]
@@ -121,7 +128,7 @@ class GraphCheck:
         return Verdict(
             conclusive=self._weakness is None,
             checked=tuple(self._checked()),
-            unchecked=tuple(self._unchecked(drawn, unstable)),
+            unchecked=tuple(self._unchecked(unwritten, drawn, unstable)),
             unstable=bool(unstable),
             tolerance=max((relative_difference(*pairs[name]) for name in explained), default=0.0),
         )
@@ -171,11 +178,18 @@ class GraphCheck:
         return why
 
     def _values_under(self, mode: Any) -> dict[str, torch.Tensor]:
+        return blanked(self._all_values_under(mode), self._unwritten)
+
+    def _all_values_under(self, mode: Any) -> dict[str, torch.Tensor]:
         try:
             return self._runner.run(self._graph, mode).values
         except Exception:
             # Not every kernel and device has float64, and a disturbed value may fail a check in the graph.
             return {}
+
+    @cached_property
+    def _unwritten(self) -> dict[str, torch.Tensor]:
+        return unwritten_places(self._all_values_under)
 
     @cached_property
     def _reference(self) -> dict[str, torch.Tensor]:
@@ -204,7 +218,7 @@ class GraphCheck:
         return changed
 
     def _changed(self, again: dict[str, torch.Tensor]) -> set[str]:
-        values = self._want.values
+        values = blanked(self._want.values, self._unwritten)
         return {name for name in values if name in again and tensor_difference(again[name], values[name])}
 
     def _checked(self) -> Iterator[str]:
@@ -214,9 +228,11 @@ class GraphCheck:
         if self._eager_random:
             yield "torch's random stream"
 
-    def _unchecked(self, drawn: list[str], unstable: list[str]) -> Iterator[str]:
+    def _unchecked(self, unwritten: list[str], drawn: list[str], unstable: list[str]) -> Iterator[str]:
         if self._weakness:
             yield f"values, because {self._weakness}"
+        if unwritten:
+            yield f"part of {_listed(unwritten)}, because it comes from empty memory that the graph never writes"
         if drawn:
             yield f"{_listed(drawn)}, because fallback_random=False draws other random numbers than eager"
         if unstable:
