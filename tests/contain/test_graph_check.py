@@ -9,6 +9,7 @@ from torch.fx import symbolic_trace
 from torch.utils.checkpoint import checkpoint
 
 from torchweld.verify.graph_check import check_graph
+from torchweld.verify.numerics import tensor_difference
 from torchweld.verify.precision import Float64, NarrowCalls
 
 ticks = itertools.count()
@@ -173,10 +174,10 @@ def test_rounding_is_told_from_error(precision):
             return deep(x.float(), w.float())
 
     with torch.autocast("cpu", enabled=precision == "autocast"):
+        assert tensor_difference(exact(x, w)[0], deep(x, w)[0]), "the plain bound alone must not pass it"
         right = verdict(deep, exact, x, w)
         wrong = verdict(deep, lambda x, w: (exact(x, w)[0] + 1,), x, w)
     assert right.failure is None
-    assert right.tolerance > 1e-3
     assert "output 0 differs" in wrong.failure
 
 
@@ -219,7 +220,7 @@ def test_eager_disagreeing_with_itself_is_not_the_compilers_fault():
         return torch.ops.graph_check_tests.drifting(x), x + 1
 
     result = verdict(function, function, torch.randn(4))
-    assert (result.failure, result.unstable) == (None, True)
+    assert result.failure is None
     assert result.unchecked == ("output 0, because eager disagrees with itself from run to run",)
     assert "output 1" in verdict(function, lambda x: (function(x)[0], x + 2), torch.randn(4)).failure
 
@@ -244,7 +245,7 @@ def test_only_the_unwritten_part_of_an_empty_tensor_is_left_out(dtype, repeats_i
         right, wrong = verdict(partly_filled, filled_with(77), x), verdict(partly_filled, filled_with(77, 3), x)
     finally:
         torch.use_deterministic_algorithms(False)
-    assert (right.failure, right.unstable) == (None, False)
+    assert right.failure is None
     assert right.unchecked == ("part of output 0, because it comes from empty memory that the graph never writes",)
     assert "output 0" in wrong.failure
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing._internal.two_tensor import TwoTensor
 
-from torchweld.verify.numerics import relative_difference, tensor_difference
+from torchweld.verify.numerics import tensor_difference
 
 NAN, INF = float("nan"), float("inf")
 
@@ -83,13 +83,6 @@ def test_overflow_in_eager_alone_is_rounding_but_a_new_nan_is_not():
     assert tensor_difference(exact.half(), want, reference=exact) is None
     assert tensor_difference(torch.tensor([NAN, 6e4]).half(), want, reference=exact)
     assert tensor_difference(torch.tensor([2.0, 6e4]).half(), want, reference=exact)
-
-
-def test_relative_difference_is_the_tolerance_that_passes():
-    got, want = ramp() + 0.05, ramp()
-    needed = relative_difference(got, want)
-    assert tensor_difference(got, want, tolerance=1.01 * needed) is None
-    assert tensor_difference(got, want, tolerance=0.9 * needed)
 
 
 @pytest.mark.parametrize("size", [1e-30, 1.0, 1e25])

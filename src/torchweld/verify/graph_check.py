@@ -17,7 +17,7 @@ from torchweld.observe.streams import RandomState
 from torchweld.verify.evidence import ZeroFactors, is_all_zeros, weakness
 from torchweld.verify.gradient_sums import TERMS
 from torchweld.verify.graph_run import GRADIENT, GraphRunner, Outcome
-from torchweld.verify.numerics import form_difference, relative_difference, tensor_difference
+from torchweld.verify.numerics import form_difference, tensor_difference
 from torchweld.verify.precision import Float64, NarrowCalls, OtherRounding
 from torchweld.verify.uninitialized import blanked, unwritten_places
 
@@ -43,10 +43,6 @@ class Verdict:
     """False when the inputs prove little, so that a later call should be checked too."""
     checked: tuple[str, ...] = ()
     unchecked: tuple[str, ...] = ()
-    unstable: bool = False
-    """Eager disagrees with itself, so some values could not be compared."""
-    tolerance: float = 0.0
-    """The largest relative difference in an output that was shown to be rounding, for ``tensor_difference``."""
     aspect: Aspect | None = None
     error: Exception | None = field(default=None, compare=False, repr=False)
     """What the compiled code raised, if that is the failure."""
@@ -124,13 +120,10 @@ class GraphCheck:
         for name in suspects:
             if why := self._unexplained(name, *pairs[name]):
                 return Verdict(f"{name} {why}", aspect=self._aspect(name))
-        explained = [name for name in suspects if self._aspect(name) is Aspect.VALUES]
         return Verdict(
             conclusive=self._weakness is None,
             checked=tuple(self._checked()),
             unchecked=tuple(self._unchecked(unwritten, drawn, unstable)),
-            unstable=bool(unstable),
-            tolerance=max((relative_difference(*pairs[name]) for name in explained), default=0.0),
         )
 
     def _structural_differences(

@@ -27,13 +27,11 @@ def tensor_difference(
     *,
     reference: torch.Tensor | None = None,
     others: Sequence[torch.Tensor] = (),
-    tolerance: float = 0.0,
 ) -> str | None:
     """How ``got`` differs from eager's ``want``, as words that follow the tensor's name; None if they agree.
 
     ``reference`` is the same computation in float64, and ``others`` are eager results that differ from ``want`` by
-    rounding alone: ``got`` may be about as far from the truth as they are. ``tolerance`` raises the relative
-    tolerance above the dtype's own, for a result that passed through a narrower type (see ``Verdict.tolerance``).
+    rounding alone: ``got`` may be about as far from the truth as they are.
     """
     if why := form_difference(got, want):
         return why
@@ -42,7 +40,7 @@ def tensor_difference(
     got_values, want_values = _values(got), _values(want)
     if got_values.shape != want_values.shape:
         return f"holds {got_values.numel()} values, eager holds {want_values.numel()}"
-    tolerance = max(tolerance, rounding_tolerance(want_values.dtype)) if _is_inexact(want_values) else 0.0
+    tolerance = rounding_tolerance(want_values.dtype)
     with plain_tensors(), torch.no_grad():
         why = _value_difference(got_values, want_values, tolerance)
         if why is None or (reference is None and not others):
@@ -67,24 +65,10 @@ def form_difference(got: torch.Tensor, want: torch.Tensor) -> str | None:
     return None
 
 
-def relative_difference(got: torch.Tensor, want: torch.Tensor) -> float:
-    """The least ``tolerance`` at which the finite values of two tensors of one form agree."""
-    got, want = _values(got), _values(want)
-    if not _is_inexact(want) or not want.numel() or want.is_meta:
-        return 0.0
-    scale = _typical_size(want)
-    ratios = (((a - b).abs() / (b.abs() + scale)).nan_to_num(0.0, 0.0, 0.0) for a, b in _chunks(got, want))
-    return max(float(ratio.max()) for ratio in ratios)
-
-
 def _are_identical(got: torch.Tensor, want: torch.Tensor) -> bool:
     """The usual case in a call check, which then needs no copy in float64."""
     is_plain = type(got) is type(want) is torch.Tensor and want.layout is torch.strided and not want.is_nested
     return is_plain and want.dtype in _TOLERANCE and torch.equal(got, want)
-
-
-def _is_inexact(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def _values(tensor: torch.Tensor) -> torch.Tensor:

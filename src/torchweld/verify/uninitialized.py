@@ -10,7 +10,7 @@ from torchweld.host.operator_calls import OperatorCall, OperatorRewrite
 from torchweld.host.tensors import UNINITIALIZED, flatten, storage_key
 
 _MARK = -7.0625e-27
-"""Exact in no common computation. Narrower floats round it to zero, so they are not marked."""
+"""Exact in no common computation. In narrower floats it would not be, so they are not marked."""
 _MARKED = (torch.float32, torch.float64)
 
 Values = dict[str, torch.Tensor]
