@@ -1,7 +1,7 @@
 import pytest
 import torch
 from harness import agree, assert_one_graph, tensors
-from torch._inductor import config
+from torch._inductor import codecache, config
 from torch._inductor.utils import fresh_inductor_cache
 
 import torchweld
@@ -36,6 +36,19 @@ def test_a_graphs_kernels_are_built_together_and_serve_other_graphs(libraries):
     assert libraries() == 1
     compiled_without_trouble(two_of_them)
     assert libraries() == 1
+
+
+def test_a_batch_uses_the_header_that_torch_compile_has_precompiled(libraries, monkeypatch):
+    headers, precompile = set(), codecache._precompile_header
+
+    def noting(*args, **kwargs):
+        headers.add(header := precompile(*args, **kwargs))
+        return header
+
+    monkeypatch.setattr(codecache, "_precompile_header", noting)
+    torch.compile(lambda x: x.exp())(torch.ones(8, 8))
+    compiled_without_trouble(two_of_them)
+    assert (libraries(), len(headers)) == (2, 1)
 
 
 def test_each_compile_thread_gets_a_batch(libraries):

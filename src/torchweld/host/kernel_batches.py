@@ -16,6 +16,8 @@ from torchweld.host.hooks import patched
 
 # A precaution: C++ compilers inline less as a file grows.
 _MOST_CHARACTERS = 100_000
+# A short loop that happens to lie across two cache lines can slow its kernel by a third.
+_ALIGNED_LOOPS = "-falign-loops=32"
 _INCLUDE = re.compile(r"^\s*#include .*", re.MULTILINE)
 _OTHER_DIRECTIVE = re.compile(r"^\s*#(?!include|pragma)", re.MULTILINE)
 _C_LINKAGE, _INITIALIZER = 'extern "C"', "PyInit_kernel"
@@ -76,7 +78,6 @@ def _alone(kernel: Kernel) -> Any:
 
 def _together(kernels: list[Kernel], compiler: Any) -> Iterator[tuple[Kernel, Any]]:
     from torch._inductor import config
-    from torch._inductor.codecache import CppPythonBindingsCodeCache
 
     known: list[Batch] = []
     for kernel in kernels:
@@ -85,12 +86,26 @@ def _together(kernels: list[Kernel], compiler: Any) -> Iterator[tuple[Kernel, An
     threads = config.compile_threads or 1
     fresh = _packed([kernel for kernel in kernels if not any(kernel in batch for batch in known)], threads)
     submit = compiler.submit if threads > 1 else None
-    builds = [(b, CppPythonBindingsCodeCache.load_async(_joined(b), submit_fn=submit)) for b in (*fresh, *known)]
+    builds = [(batch, _start_build(batch, submit)) for batch in (*fresh, *known)]
     for batch, build in builds:
         library = build()
         yield from ((kernel, _function(library, at)) for at, kernel in enumerate(batch) if kernel in kernels)
         if batch in fresh:
             _remember(batch)
+
+
+def _start_build(batch: Batch, submit: Any) -> Any:
+    from torch._inductor import codecache
+
+    def usual_header(precompile: Callable[..., Any], header: str, command: str, **options: Any) -> Any:
+        """Alignment does not affect a precompiled header, and a second one would take seconds."""
+        return precompile(header, command.replace(_ALIGNED_LOOPS, ""), **{**options, "extra_flags": ()})
+
+    with ExitStack() as stack:
+        if hasattr(codecache, "_precompile_header"):
+            stack.enter_context(patched(codecache, "_precompile_header", usual_header))
+        load = codecache.CppPythonBindingsCodeCache.load_async
+        return load(_joined(batch), submit_fn=submit, extra_flags=(_ALIGNED_LOOPS,))
 
 
 def _packed(kernels: list[Kernel], threads: int) -> list[Batch]:
