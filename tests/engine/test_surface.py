@@ -135,6 +135,19 @@ def test_hooks_added_later_run(pair):
     assert_same(compiled(X), before)
 
 
+@pytest.mark.parametrize("beside_another", [False, True])
+def test_hooks_with_keywords_added_later_run(pair, beside_another):
+    model, compiled, _ = pair
+    if beside_another:
+        model.linear.register_forward_pre_hook(lambda module, args: (args[0] + 1,))
+    before = warm(compiled)
+    model.linear.register_forward_pre_hook(lambda module, args, kwargs: ((args[0] * 3,), kwargs), with_kwargs=True)
+    assert not torch.equal(model(X), before)
+    assert_same(warm(compiled), model(X))
+    model.linear.register_forward_hook(lambda module, args, kwargs, output: output * 0, with_kwargs=True)
+    assert_same(compiled(X), torch.zeros(3, 4))
+
+
 def test_train_and_to_reach_the_original(pair):
     model, compiled, _ = pair
     warm(compiled)

@@ -19,6 +19,7 @@ import torch._dynamo
 from torch._dynamo import config, convert_frame, guards, symbolic_convert
 from torch.fx import GraphModule
 
+from torchweld.host.hook_guards import fewer_hook_guards
 from torchweld.host.hooks import ENTRY_FILE, Hooks, Listener, patched, raised_by_program
 from torchweld.host.oracle import Oracle, symbol_hints
 from torchweld.host.places import Frame
@@ -153,6 +154,7 @@ class Tracer:
             stack.callback(oracle.close)
             stack.enter_context(quiet())
             stack.enter_context(_without_unread_logs())
+            stack.enter_context(fewer_hook_guards())
             stack.enter_context(config.patch(supported({**_ALWAYS, **settings})))
             stack.enter_context(_own_fixed_floats(self._fixed_floats))
             stack.enter_context(hooks.installed())
