@@ -1,10 +1,13 @@
 """What is compiled less well on an older torch or Python. Such a test still runs, and must still equal eager."""
 
+import os
 import sys
 import traceback
 from importlib.metadata import version
 
 import pytest
+
+os.environ.setdefault("TORCHWELD_STRICT", "1")
 
 TORCH = tuple(int(part) for part in version("torch").split(".")[:2])
 

@@ -90,8 +90,11 @@ def assert_same(got, want):
             assert ours == theirs
 
 
-def agree(make, calls, *, train=False, compiler=None, **options):
-    """Run ``calls`` on an eager and a compiled copy of ``make()``, and return the compiled one."""
+def agree(make, calls, *, train=False, compiler=None, runs_compiled=True, **options):
+    """Run ``calls`` on an eager and a compiled copy of ``make()``, and return the compiled one.
+
+    Compiled code must have answered at least once, or with ``runs_compiled=False`` never.
+    """
     seed(0)
     reference = make()
     seed(0)
@@ -100,7 +103,13 @@ def agree(make, calls, *, train=False, compiler=None, **options):
     for number, args in enumerate(calls):
         got = observe(compiled, candidate, args, number, train)
         assert_same(got, observe(reference, reference, args, number, train))
+    assert bool(compiled_answers(compiled)) == runs_compiled, str(torchweld.report(compiled))
     return compiled
+
+
+def compiled_answers(compiled):
+    summary = summarize(compiled)
+    return summary.calls - summary.eager_calls
 
 
 def tensors(*shapes, rounds=2, **options):

@@ -165,18 +165,20 @@ class Law:
     declines: Callable
     train_declines: bool = False
     decline_options: dict = field(default_factory=dict)
+    still_compiles: bool = True
+    """Whether compiled code answers any of the few calls of the program that is declined."""
     also_off: tuple = ()
     """Other repairs that would answer the same program."""
 
 
 LAWS = {
-    "configure": Law(Recurrent, CountsUnderCheckpoint, train_declines=True),
+    "configure": Law(Recurrent, CountsUnderCheckpoint, train_declines=True, still_compiles=False),
     "defer": Law(prints, uses_what_write_returns),
     "hoist": Law(inspects, reads_a_clock, also_off=("seal",)),
     "unwrap": Law(lambda: with_weight(Tagged), lambda: with_weight(Doubling)),
     "restructure": Law(halves_until_small, writes_after_the_loop, also_off=("assume", "seal")),
     "assume": Law(branches, lambda: BranchesInBackward.apply, train_declines=True, also_off=("seal", "restructure")),
-    "generalize": Law(Steps, Steps, decline_options={"dynamic": False}),
+    "generalize": Law(Steps, Steps, decline_options={"dynamic": False}, still_compiles=False),
     "seal": Law(lambda: lambda x: body(native_copy(body(x))), lambda: lambda x: body(x) + native_with_state(x)),
     "fence": Law(advances_an_iterator, lambda: body),
 }
@@ -238,7 +240,12 @@ def test_can_be_undone(name):
     """Once a program has been repaired, a fresh compile without the repair meets the cause again."""
     agree(LAWS[name].answers, CALLS_OF[:3])
     off = (name, *LAWS[name].also_off)
-    compiled = agree(LAWS[name].answers, CALLS_OF, compiler=lambda program: compile_without(program, *off))
+    compiled = agree(
+        LAWS[name].answers,
+        CALLS_OF,
+        compiler=lambda program: compile_without(program, *off),
+        runs_compiled=name != "generalize",
+    )
     assert name not in repairs_of(compiled)
     assert "fence" in repairs_of(compiled) or summarize(compiled).variants > 3
 
@@ -247,5 +254,7 @@ def test_can_be_undone(name):
 def test_declines_where_it_must(name):
     law = LAWS[name]
     calls = tensors((3, 4), (1, 2, 4), rounds=3, requires_grad=True) if law.train_declines else CALLS_OF
-    compiled = agree(law.declines, calls, train=law.train_declines, **law.decline_options)
+    compiled = agree(
+        law.declines, calls, train=law.train_declines, runs_compiled=law.still_compiles, **law.decline_options
+    )
     assert name not in repairs_of(compiled), str(torchweld.report(compiled))

@@ -12,6 +12,7 @@ from torchweld.engine.context import Context
 from torchweld.engine.variant import UNFIT, NoAnswer, Variant, owners_of
 from torchweld.engine.variants import Variants
 from torchweld.host.tracer import quiet
+from torchweld.internal import is_our_bug
 from torchweld.observe.streams import random_streams_kept
 from torchweld.verify.call_check import CHECKED, CallCheck, CannotTakeBack, Mismatch
 from torchweld.verify.gradient_sums import are_large
@@ -41,6 +42,8 @@ def check(variant: Variant, call: Call, variants: Variants, context: Context, ju
             if isinstance(trial, CallCheck):
                 verdict = _check_graph(variant, trial, call, context, just_compiled)
         except Exception as error:
+            if is_our_bug(error):
+                raise
             trial = error.with_traceback(None)
     if isinstance(trial, CannotTakeBack):
         return _use_unchecked(variant, call, variants, context, str(trial))
@@ -53,11 +56,7 @@ def check(variant: Variant, call: Call, variants: Variants, context: Context, ju
         return Checked(UNFIT, backend_is_wrong=True)
 
     answer = call.eager()
-    try:
-        mismatch = trial.compare(answer, variant.emitted_to)
-    except Exception as error:
-        mismatch = Mismatch(f"the results cannot be compared ({type(error).__name__}: {error})")
-    variant.emitted_to = []
+    mismatch = trial.compare(answer)
     if not variant.graph.has_double_backward:
         double_backward.notice(answer, lambda: variants.give_up("its gradients are differentiated again"))
     if mismatch is None:

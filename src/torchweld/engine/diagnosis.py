@@ -8,6 +8,7 @@ from torchweld.engine.graph_call import GraphRaises
 from torchweld.host.cursor import Declined
 from torchweld.host.hooks import raised_by_program
 from torchweld.host.places import Frame, is_infrastructure, is_parallel_machinery
+from torchweld.internal import InternalError, is_our_bug
 from torchweld.repairs.base import Obstacle
 from torchweld.repairs.draws import ByChance
 from torchweld.repairs.fence import Address, Block, Communication
@@ -22,11 +23,14 @@ _CAUSES = {
 
 
 def diagnose(error: BaseException, frames: tuple[Frame, ...], subclasses: tuple[str, ...]) -> Obstacle:
+    """Raises ``InternalError`` where it was torchweld that failed."""
     chain = _chain(error)
     if (ours := next((e for e in chain if isinstance(e, (Declined, GraphRaises))), None)) is not None:
         reason = str(ours.args[0]).partition("\n")[0]
         cause, frames = _CAUSES.get(type(ours), Cause.SIDE_EFFECT), getattr(ours, "frames", frames)
         return Obstacle(cause, reason, frames, reason, is_a_block=isinstance(ours, Block))
+    if bug := next(filter(is_our_bug, chain), None):
+        raise InternalError from bug
     detail = f"{type(error).__name__}: {error}".partition("\nfrom user code:")[0]
     cause = Cause.NOT_A_COMPILE_BUG if raised_by_program(error) else classify(detail)
     if cause is not Cause.NOT_A_COMPILE_BUG and _in_parallel_wrapper(frames):

@@ -15,8 +15,9 @@ from torchweld.host.graph_inputs import has_opaque_backward, has_own_behaviour, 
 from torchweld.host.modes import is_checkpoint_signal, modes_kept, saves_elsewhere, unobserved
 from torchweld.host.places import Frame, frames_of
 from torchweld.host.tensors import plain_view, storage_key, version
+from torchweld.internal import Signal
 from torchweld.observe.journal import SavedTensor, writes_undone
-from torchweld.repairs.base import Miss
+from torchweld.repairs.speculation import Failed, Miss
 from torchweld.verify.call_check import CallCheck
 from torchweld.verify.evidence import is_all_zeros
 from torchweld.verify.graph_run import stand_ins
@@ -25,23 +26,15 @@ _CHEAP_TO_SAVE = 4 << 20
 """Bytes of written inputs that are saved on every call, so that eager can still raise the user's own error."""
 
 
-class Unchecked(Exception):
+class Unchecked(Signal):
     """The call brings a size or a number of a kind that the variant was not checked with. Nothing has run."""
 
 
-class Unfit(Exception):
+class Unfit(Signal):
     """A written tensor overlaps others, or lacks a history, unlike when the variant was compiled. Nothing has run."""
 
 
-class Failed(Miss):
-    """The graph raised, and what it did has been taken back."""
-
-    def __init__(self, error: Exception) -> None:
-        super().__init__()
-        self.error = error
-
-
-class GraphRaises(Exception):
+class GraphRaises(Signal):
     """The captured graph raises on the call's own inputs, as eager then does."""
 
     def __init__(self, error: Exception, frames: tuple[Frame, ...]) -> None:
@@ -250,6 +243,8 @@ class GraphCall:
         except Exception as error:
             if is_checkpoint_signal(error):
                 raise
+            if not in_trial:
+                self._tally.graphs -= self.graphs
             for tensor in reversed(saved):
                 tensor.restore()
             if isinstance(error, Miss):

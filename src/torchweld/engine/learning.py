@@ -12,21 +12,23 @@ from torchweld.engine.block_calls import watch_for_blocks
 from torchweld.engine.calls import Call
 from torchweld.engine.checking import check
 from torchweld.engine.context import Context
-from torchweld.engine.graph_call import Failed
 from torchweld.engine.layers import Layers
+from torchweld.engine.log import log
 from torchweld.engine.recompiles import GuardFinder
 from torchweld.engine.search import Blocked, Outcome, Search
 from torchweld.engine.variant import MISSED, NoAnswer, Variant
 from torchweld.engine.variants import Variants
-from torchweld.errors import WeldError
+from torchweld.errors import PlanError, WeldError
 from torchweld.host.modes import is_symbolic_tracing, stance
 from torchweld.host.places import readable_path, users_frame
 from torchweld.host.tracer import can_trace
+from torchweld.internal import is_strict
 from torchweld.observe.snapshot import Snapshot, redo, undo
 from torchweld.observe.streams import RandomState
 from torchweld.plan.entry import Entry
 from torchweld.repairs.base import Obstacle, finding_at
 from torchweld.repairs.configure import EAGER_BRANCHES
+from torchweld.repairs.speculation import Failed
 from torchweld.verify.call_check import Mismatch
 from torchweld.verify.locate import Locator
 
@@ -85,8 +87,20 @@ class Learner:
             if not self._context.fullgraph and self._fences.recall(self._region, call.fn, call.args):
                 return UNANSWERED
             return self._learn_within_memory(call, due)
+        except Exception as error:
+            if call.has_raised or isinstance(error, (WeldError, PlanError)):
+                raise
+            return self._after_our_own_bug(call, error)
         finally:
             lock.release()
+
+    def _after_our_own_bug(self, call: Call, error: Exception) -> Any:
+        """The job goes on. Nothing is learnt from the failure, so it reaches no finding and no plan."""
+        self._ledger.note_internal_error(self._region.name, error)
+        if is_strict():
+            raise error
+        self.variants.give_up("torchweld itself failed")
+        return call.answers[0] if call.answers else UNANSWERED
 
     def _learn_within_memory(self, call: Call, due: list[Variant]) -> Any:
         """Some programs fit in memory only once they are compiled, as long flex attention does."""
@@ -98,6 +112,7 @@ class Learner:
                 raise
         undo(before.changes())
         streams.restore()
+        call.has_raised = False
         self._context.eager_is_too_large = self.has_searched = True
         self._next_search = 0
         return self._learn(call, due)
@@ -114,7 +129,7 @@ class Learner:
         if self._suspect is not None:
             return self._locate(call, self._suspect)
         for variant in call.missed:
-            if isinstance(variant.last_miss, Failed) and variant.blame(variant.last_miss) is None:
+            if isinstance(variant.last_miss, Failed) and variant.speculation.blame(variant.last_miss) is None:
                 return self._after_a_graph_raised(variant, call)
         if region.calls < self._next_search or not self._has_room(call):
             return UNANSWERED
@@ -194,6 +209,7 @@ class Learner:
             self.variants.retire(variant)
             self._search.distrust, self._setbacks = True, self._setbacks + 1
         elif checked.mismatch is not None:
+            log.debug("%s: a variant failed its check: %s", self._region.name, checked.mismatch.message)
             self.variants.reject(variant)
             if variant.asked_if_compiling and EAGER_BRANCHES not in variant.findings:
                 self._ledger.carry([EAGER_BRANCHES])
@@ -222,8 +238,9 @@ class Learner:
 
     def note_miss(self, variant: Variant) -> None:
         self._context.misses += 1
+        log.debug("%s: an assumption missed, and the graph's work was taken back", self._region.name)
         miss = variant.last_miss
-        entry = variant.blame(miss) if miss else None
+        entry = variant.speculation.blame(miss) if miss else None
         if miss is None or entry is None:
             return
         self._misses[entry] += 1
@@ -238,11 +255,12 @@ class Learner:
         self._search.memory.refused.add((entry.repair, entry.site))
         self._context.refused.add((entry.repair, entry.site))
         for variant in self.variants.all():
-            if entry in variant.assumptions:
+            if entry in variant.speculation.assumptions:
                 self.variants.retire(variant)
         finding = self._ledger.findings.get(entry)
         place = f"{finding.file}:{finding.line}" if finding else entry.site
         self._ledger.notes[f"the assumption at {place} was given up: {why}"] = None
+        log.debug("%s: the assumption at %s is given up: %s", self._region.name, place, why)
         self._ledger.withdraw(entry)
 
     def _after_a_graph_raised(self, variant: Variant, call: Call) -> Any:
@@ -260,7 +278,7 @@ class Learner:
         layers = {owners for variant in region.trusted for owners in variant.owners or ()}
         most = self._context.most_variants + min(max(len(layers) - 1, 0), _MOST_LAYERS)
         misses = [(variant, variant.last_miss) for variant in call.missed]
-        for entry in {variant.blame(miss) for variant, miss in misses if miss and not miss.final}:
+        for entry in {variant.speculation.blame(miss) for variant, miss in misses if miss and not miss.final}:
             if entry is not None:
                 self._relearnt[entry] += 1
                 # A loop that has run for two different lengths will run for many.
@@ -285,8 +303,9 @@ class Learner:
         guard = readable_path(failed).partition("  #")[0].strip()
         cause, finder = classify_guard(guard), GuardFinder(failed)
         message = f"{len(variants)} variants do not cover the calls; the latest fails on {guard}"
+        log.debug("%s: %s", self._region.name, message)
         self._search.survey(call.parts, finder)
-        if finder.frames and not context.fullgraph and context.fenced_recompiles < _MOST_FENCED_RECOMPILES:
+        if context.fullgraph or (finder.frames and context.fenced_recompiles < _MOST_FENCED_RECOMPILES):
             context.fenced_recompiles += 1
             self._give_way(call, Obstacle(cause, message, finder.frames))
             return
@@ -309,5 +328,6 @@ class Learner:
             lines = [f"one graph is out of reach at {place}", f"{obstacle.cause}: {obstacle.message}", *(reasons or ())]
             raise WeldError("\n  ".join(dict.fromkeys(lines)))
         self._context.learning_steps += 1
+        log.debug("%s: splitting, as %s", self._region.name, obstacle.message)
         self._fences.put_up(self._region, call, obstacle, reasons or [])
         self._ledger.commit()

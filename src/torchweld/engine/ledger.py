@@ -6,10 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from torchweld.causes import Finding
+from torchweld.engine.log import log
 from torchweld.engine.rank import rank
+from torchweld.internal import traceback_of
 from torchweld.plan.entry import Entry, Site
 from torchweld.plan.file import PlanFile
 from torchweld.repairs.base import Obstacle
+from torchweld.text import one_line
 
 _REGION = "region"
 
@@ -27,6 +30,7 @@ class Ledger:
         self.checked: dict[str, None] = {}
         self.unchecked: dict[str, None] = {}
         self.notes: dict[str, None] = {}
+        self.internal_errors: list[str] = []
         self.traces = 0
         self.seconds = 0.0
         self.is_announced = False
@@ -78,6 +82,12 @@ class Ledger:
         known.count = max(known.count, finding.count)
         return known
 
+    def note_internal_error(self, region: str, error: BaseException) -> None:
+        self.internal_errors.append(text := traceback_of(error))
+        log.error("internal error in %s\n%s", region, text)
+        if len(self.internal_errors) == 1:
+            _say(f"internal error, so {region} runs eager; torchweld.report() has the traceback")
+
     def saved_entries(self) -> list[Entry]:
         return [entry for entry, saved in self._entries.items() if saved]
 
@@ -98,4 +108,4 @@ def _without_region(entry: Entry) -> Entry:
 
 def _say(text: str) -> None:
     if rank() == 0 and sys.stderr is not None:
-        print(f"torchweld: {text}", file=sys.stderr)
+        print(f"torchweld: {one_line(text)}", file=sys.stderr)

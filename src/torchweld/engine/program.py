@@ -75,6 +75,7 @@ class Program:
                 result = self._root.call(fn, args, kwargs)
         finally:
             set_frame_hook(outer)
+            self._eager_calls += not tally.graphs
         if context.learning_steps == steps:
             self._steady_at = steps
             self._graphs_per_call = tally.graphs
@@ -82,8 +83,6 @@ class Program:
                 self._start_race(args, kwargs)
         else:
             self._race_at = context.calls + pace.STEADY_CALLS_FIRST
-        if not tally.graphs:
-            self._eager_calls += 1
         return result
 
     def _with_fixed_weights(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -177,6 +176,7 @@ class Program:
             regions=regions,
             checked=list(ledger.checked),
             unchecked=unchecked,
+            internal_errors=list(ledger.internal_errors),
             notes=[
                 *ledger.notes,
                 *[f"tuned: {', '.join(self._choices)}"] * bool(self._choices),

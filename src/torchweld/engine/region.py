@@ -80,7 +80,7 @@ class Region:
 
     def served(self, variant: Variant, call: Call) -> None:
         """A check has shown that ``variant`` serves calls like this one."""
-        if variant.assumptions:
+        if variant.speculation.assumptions:
             self._remembered.ordered([], call.args, call.kwargs)
             self._remembered.served(variant)
             self._predictor = self._remembered if len(self.trusted) > 1 else None

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +12,7 @@ from torchweld.contain import CompiledGraph, compile_graph
 from torchweld.engine.context import Context
 from torchweld.engine.diagnosis import diagnose
 from torchweld.engine.graph_call import GraphCall
+from torchweld.engine.log import log
 from torchweld.engine.progress import progress
 from torchweld.engine.variant import Variant
 from torchweld.host import graph_inputs
@@ -23,8 +23,8 @@ from torchweld.host.hooks import Listener
 from torchweld.host.modes import modes_kept, unobserved
 from torchweld.host.oracle import Oracle
 from torchweld.host.tracer import TraceFailure, Tracer
+from torchweld.internal import Signal
 from torchweld.observe.journal import writes_undone
-from torchweld.observe.snapshot import undo
 from torchweld.observe.streams import random_streams_kept
 from torchweld.plan.entry import Entry
 from torchweld.repairs import REPAIRS
@@ -59,7 +59,7 @@ Call = tuple[Any, Any, Any]
 Outcome = Variant | Blocked | TooSmall
 
 
-class _NotWorthIt(Exception):
+class _NotWorthIt(Signal):
     pass
 
 
@@ -97,16 +97,12 @@ class Search:
         ):
             try:
                 return self._run(lambda entries: self._trace(call, entries), obstacle, patient)
-            except Exception as error:
-                # A fault of torchweld's own must not stop the program either.
-                message = f"torchweld failed while searching ({type(error).__name__}: {error})"
-                return Blocked(Obstacle(Cause.UNKNOWN, message, ()), Attempt([], self.memory))
             finally:
                 self._context.ledger.seconds += time.monotonic() - start
 
     def survey(self, call: Call, listener: Listener) -> None:
         """Trace for a listener's sake, and compile nothing."""
-        with modes_kept(), unobserved(), suppress(Exception):
+        with modes_kept(), unobserved():
             self._trace(call, self._last_entries, listener)
 
     def _run(self, trace: Callable[[list[Entry]], Outcome], obstacle: Obstacle | None, patient: bool) -> Outcome:
@@ -142,6 +138,7 @@ class Search:
                 hopeless = {repair.name for repair in REPAIRS if repair is not Configure}
             for entry in self._proposals(outcome.obstacle, entries, hopeless):
                 self._say(f"torchweld: trying to {entry.repair} in {self._name}")
+                log.debug("%s: trying to %s for: %s", self._name, entry.repair, outcome.obstacle.message)
                 ledger.obstacles[entry] = outcome.obstacle
                 wider = [other for other in entries if not _encloses(entry, other)] + [entry]
                 result = trace(wider)
@@ -153,6 +150,7 @@ class Search:
                     hopeless.add(entry.repair)
                 if result.attempt.declined:
                     reasons.append(f"{entry.repair} declines: {result.attempt.declined[1]}")
+                    log.debug("%s: %s", self._name, reasons[-1])
             else:
                 break
         if isinstance(outcome, Blocked):
@@ -198,11 +196,11 @@ class Search:
 
         def listeners() -> list[Listener]:
             nonlocal attempt, repairs
-            undo(reversed(attempt.drawn))
+            attempt.take_back_draws()
             streams.restore()
             hoisted.clear()
             attempt, repairs = self._attempt(entries)
-            return [Twins(attempt, repairs), *repairs, *filter(None, [survey])]
+            return [Twins(attempt, repairs), *repairs, attempt.footprint, *filter(None, [survey])]
 
         try:
             with random_streams_kept() as streams, context.backend.tracing(), self._budget.enforced():
@@ -213,13 +211,14 @@ class Search:
             obstacle = diagnose(failure.error, failure.frames, tuple(attempt.subclasses))
             return TooSmall() if small else Blocked(obstacle, attempt)
         finally:
-            undo(reversed(attempt.drawn))
+            attempt.take_back_draws()
             context.ledger.found_stale(attempt.stale)
         if built[0] is None:
             return TooSmall()
         self._usual_seconds = self._usual_seconds or usual_seconds(built[0].graph, self._budget.used())
         self._static_variants += STATIC_FOR_NOW in entries
         graph_inputs.release_inputs(built[0].graph)
+        attempt.speculation.end_trace()
         variant = Variant(captured, attempt, *built)
         captured.on_stale(lambda: self._on_stale(variant))
         return variant
@@ -237,10 +236,10 @@ class Search:
         context = self._context
         for repair in repairs:
             repair.prepare(graph)
-        call = GraphCall(graph, inputs, attempt.status is not None, context.tally)
+        call = GraphCall(graph, inputs, attempt.speculation.status is not None, context.tally)
         inputs = list(call.plain(inputs))
         attempt.runs_only_once |= graph_inputs.communicates(graph, inputs)
-        may_miss = bool(attempt.branches or attempt.guesses or attempt.has_seals)
+        may_miss = attempt.may_miss
         if attempt.runs_only_once:
             call.cannot_repeat()
         else:

@@ -41,3 +41,5 @@ class Summary:
     checked: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    internal_errors: list[str] = field(default_factory=list)
+    """The tracebacks of torchweld's own bugs."""

@@ -1,22 +1,17 @@
 """One compiled form of a region: its guards, what runs before and after its graph, and its standing."""
 
-import re
 from collections.abc import Callable
-from contextlib import suppress
 from enum import Enum
 from typing import Any
 
 import torch
 
 from torchweld.contain import CompiledGraph
-from torchweld.engine.graph_call import Failed, GraphCall, Unchecked, Unfit
+from torchweld.engine.graph_call import GraphCall, Unchecked, Unfit
 from torchweld.host.tracer import Captured
-from torchweld.host.values import Scope
-from torchweld.observe.snapshot import Snapshot, undo
-from torchweld.observe.streams import RandomState
-from torchweld.plan.entry import Entry
-from torchweld.repairs.assume import FIRST_STATUS
-from torchweld.repairs.base import Attempt, Miss
+from torchweld.repairs.base import Attempt
+from torchweld.repairs.speculation import Failed, Miss
+from torchweld.repairs.stages import SavedStreams, StagedCall
 from torchweld.verify.call_check import CallCheck
 
 
@@ -33,17 +28,14 @@ class Variant:
     def __init__(self, captured: Captured, attempt: Attempt, graph: GraphCall, compiled: CompiledGraph) -> None:
         self.captured, self.graph, self.compiled = captured, graph, compiled
         self._fits, self._run = captured.fits, captured.run
-        self._hoisted, self._locks, self._emitters = attempt.hoisted, attempt.locks, attempt.emitters
-        self._fresh = attempt.fresh
-        self._branches, self._guesses = attempt.branches, attempt.guesses
+        self._footprint = attempt.footprint
+        self.speculation = attempt.speculation
         self.findings = attempt.acts
         self.deeds = attempt.deeds
         self.runs_only_once = attempt.runs_only_once
         self.asked_if_compiling = attempt.asked_if_compiling
-        self._early_streams, self._generators = tuple(attempt.streams), attempt.generators
-        streams = {*attempt.sealed_streams, *["random"] * captured.draws_python_random}
-        self._streams = tuple(streams | {"torch"} if graph.draws else streams)
-        self._is_bare = not (self._hoisted or self._locks or self._emitters or self._streams)
+        drawn = [name for name, draws in (("random", captured.draws_python_random), ("torch", graph.draws)) if draws]
+        self._stages = (*attempt.stages, SavedStreams(*drawn)) if drawn else tuple(attempt.stages)
         self.trusted = False
         self.checks = 0
         self.doubts = 0
@@ -51,110 +43,52 @@ class Variant:
         self.owners: set[tuple[int, ...]] | None = None
         """In a region that layers share: the modules that it has been checked with."""
         self.last_miss: Miss | None = None
-        self.emitted_to: list[Any] = []
 
-    @property
-    def assumptions(self) -> set[Entry]:
-        return {*self._branches, *self._guesses.values()}
-
-    def blame(self, miss: Miss) -> Entry | None:
-        """The entry whose assumption or rule failed. None where the graph raised for another reason."""
-        if miss.status:
-            return self._branches[FIRST_STATUS - miss.status]
-        if not isinstance(miss, Failed):
-            return miss.entry
-        text = str(miss.error)
-        named = [self._guesses[name] for name in re.findall(r"\bz?uf?\d+\b", text) if name in self._guesses]
-        is_assertion = re.search(r"\bz?uf?\d+\b|[Aa]ssert|Expected cond", text)
-        return next(iter(named or (self._guesses.values() if is_assertion else ())), None)
-
-    def call(self, fn: Callable[..., Any], args: Any, kwargs: Any, check: CallCheck | None = None) -> Any:
-        scope = {"fn": fn, "args": args, "kwargs": kwargs, "hoisted": None, "deferred": None}
-        if self._is_bare and check is None:
-            if not self._fits(scope):
-                return UNFIT
-            if self.owners is not None and owners_of(fn, args) not in self.owners:
-                return UNCHECKED
-            try:
-                return self._run(fn, args, kwargs, None, None)
-            except (Miss, Unchecked, Unfit) as signal:
-                return self._no_answer(signal)
-
-        put_back = self._before_draws(scope, check) if self._early_streams or self._generators else None
-        held: list[Any] = []
+    def call(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self._stages:
+            return self._call_in_stages(StagedCall(fn, args, kwargs))
         try:
-            is_ready = self._prepare(scope, held)
-            if check is not None:
-                check.takes_over(held)
-            result = self._guarded(scope, check) if is_ready else UNFIT
+            if not self._fits({"fn": fn, "args": args, "kwargs": kwargs, "hoisted": None, "deferred": None}):
+                return UNFIT
+        except Exception:
+            # A guard on strides raises for a tensor that has none.
+            return UNFIT
+        if self.owners is not None and owners_of(fn, args) not in self.owners:
+            return UNCHECKED
+        try:
+            return self._run(fn, args, kwargs, None, None)
+        except (Miss, Unchecked, Unfit) as signal:
+            return self._no_answer(signal)
+
+    def _call_in_stages(self, call: StagedCall) -> Any:
+        scope = call.scope
+        try:
+            if not self._enter(call):
+                result = UNFIT
+            elif self.owners is not None and owners_of(scope["fn"], scope["args"]) not in self.owners:
+                result = UNCHECKED
+            else:
+                result = self._run(*scope.values())
+        except (Miss, Unchecked, Unfit) as signal:
+            result = self._no_answer(signal)
         finally:
-            for lock in reversed(held):
-                lock.release()
+            call.release()
         if type(result) is NoAnswer:
-            if put_back is not None:
-                put_back()
-        elif check is None:
-            for index, target, values, keywords in scope["deferred"]:
-                self._emitters[index].emit(scope, target, values, keywords)
+            call.take_back()
         else:
-            self._emit_in_trial(scope, check)
+            for stage in self._stages:
+                stage.commit(call)
         return result
 
-    def _emit_in_trial(self, scope: Scope, check: CallCheck) -> None:
-        self.emitted_to = []
-        for index, *effect in scope["deferred"]:
-            emitter = self._emitters[index]
-            if emitter.can_be_undone:
-                check.will_change([emitter.reaches(scope, *effect)])
-                emitter.emit(scope, *effect)
-            else:
-                self.emitted_to.append(emitter.reaches(scope, *effect))
-
-    def _before_draws(self, scope: Scope, check: CallCheck | None = None) -> Callable[[], None]:
-        """Hoisted code draws before the guards are asked. The result takes its draws back."""
-        generators = []
-        for find in self._generators:
-            with suppress(Exception):
-                generators.append(find(scope))
-        streams, own = RandomState(self._early_streams), Snapshot(generators)
-        if check is not None:
-            check.will_change(generators)
-
-        def put_back() -> None:
-            streams.restore()
-            undo(own.changes())
-
-        return put_back
-
-    def _prepare(self, scope: Scope, held: list[Any]) -> bool:
-        scope["hoisted"], scope["deferred"] = [], []
+    def _enter(self, call: StagedCall, ask_guards: bool = True) -> bool:
         try:
-            for recipe in self._hoisted:
-                scope["hoisted"].append(recipe(scope))
+            for stage in self._stages:
+                if not stage.enter(call):
+                    return False
+            return not ask_guards or self._fits(call.scope)
         except Exception:
-            # The guards have not been asked yet, so this may be another kind of call. If not, eager raises it.
+            # The guards have not passed, so this may be another kind of call. If not, eager raises the same.
             return False
-        for lock in self._locks:
-            # Waiting for one lock while holding another could deadlock where the program does not.
-            if not (lock.acquire(blocking=False) or (not held and lock.acquire(timeout=1))):
-                return False
-            held.append(lock)
-        return True
-
-    def _guarded(self, scope: Scope, check: CallCheck | None) -> Any:
-        if not self._fits(scope):
-            return UNFIT
-        if check is not None:
-            check.has_made(scope["hoisted"][position] for position in self._fresh)
-            check.will_change(find(scope) for find in self.captured.changed_objects)
-        elif self.owners is not None and owners_of(scope["fn"], scope["args"]) not in self.owners:
-            return UNCHECKED
-        streams = RandomState(self._streams)
-        try:
-            return self._run(*scope.values())
-        except (Miss, Unchecked, Unfit) as signal:
-            streams.restore()
-            return self._no_answer(signal)
 
     def _no_answer(self, signal: Exception) -> NoAnswer:
         if not isinstance(signal, Miss):
@@ -168,23 +102,39 @@ class Variant:
 
     def why_not(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> str | None:
         """The guard that a call fails."""
-        scope: Scope = {"fn": fn, "args": args, "kwargs": kwargs}
-        put_back, held = self._before_draws(scope), list[Any]()
+        call = StagedCall(fn, args, kwargs)
         try:
-            return self.captured.why_not(scope) if self._prepare(scope, held) else None
+            return self.captured.why_not(call.scope) if self._enter(call, ask_guards=False) else None
         finally:
-            put_back()
-            for lock in held:
-                lock.release()
+            call.take_back()
+            call.release()
 
     def trial(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> "CallCheck | NoAnswer":
-        check = CallCheck([fn, args, kwargs])
+        call, check = StagedCall(fn, args, kwargs), CallCheck([fn, args, kwargs])
         self.graph.trial = check
         try:
-            result = check.trial(lambda: self.call(fn, args, kwargs, check))
+            result = check.trial(lambda: self._rehearse(call, check))
         finally:
             self.graph.trial = None
+            call.take_back()
+            call.release()
         return result if type(result) is NoAnswer else check
+
+    def _rehearse(self, call: StagedCall, check: CallCheck) -> Any:
+        if not self._enter(call):
+            return UNFIT
+        check.takes_over(call.releases)
+        check.has_made(value for stage in self._stages for value in stage.made(call))
+        check.will_change(find(call.scope) for find in self._footprint.written)
+        try:
+            result = self._run(*call.scope.values())
+        except (Miss, Unchecked, Unfit) as signal:
+            return self._no_answer(signal)
+        for stage in self._stages:
+            check.will_change(stage.writes(call))
+            check.emitted_to += stage.emits_to(call)
+            stage.rehearse(call)
+        return result
 
 
 def owners_of(fn: Any, args: Any) -> tuple[int, ...]:

@@ -5,6 +5,7 @@ from typing import Any
 from torchweld.causes import Finding
 from torchweld.engine.graph_call import Counts
 from torchweld.engine.ledger import Ledger
+from torchweld.engine.log import log
 from torchweld.engine.variant import Variant
 
 _MOST_EVIDENCE = 4
@@ -25,11 +26,13 @@ class Variants:
         self.pending = [variant, *self.pending]
         if not self._region.is_root:
             variant.owners = set()
+        log.debug("%s: compiled a variant", self._region.name)
         self._publish(variant)
 
     def trust(self, variant: Variant, evidence: str | None) -> None:
         if variant.trusted:
             return
+        log.debug("%s: a variant is trusted: %s", self._region.name, evidence or "it cannot be checked")
         variant.trusted = True
         self.pending = [other for other in self.pending if other is not variant]
         self._region.trusted = [variant, *self._region.trusted]
@@ -52,6 +55,7 @@ class Variants:
         return [variant.graph.counts for variant in (*self._region.trusted, *self.pending)] or self.expired[::-1]
 
     def give_up(self, why: str) -> None:
+        log.debug("%s runs eager, as %s", self._region.name, why)
         self._region.is_settled, self._region.trusted, self.pending, self.expired = True, [], [], []
         self._ledger.notes[f"{self._region.name} runs eager, as {why}"] = None
 

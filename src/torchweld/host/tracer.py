@@ -24,7 +24,8 @@ from torchweld.host.hooks import ENTRY_FILE, Hooks, Listener, patched, raised_by
 from torchweld.host.oracle import Oracle, symbol_hints
 from torchweld.host.places import Frame
 from torchweld.host.tensors import RELEASE
-from torchweld.host.values import Recipe, Scope
+from torchweld.host.values import Scope
+from torchweld.internal import Signal
 
 Compiler = Callable[[GraphModule, list[Any], list[Any]], Callable[..., Any]]
 """Takes a graph, its example inputs and its real inputs."""
@@ -55,7 +56,7 @@ _ALWAYS = {
 }
 
 
-class TraceFailure(Exception):
+class TraceFailure(Signal):
     def __init__(self, error: BaseException, frames: tuple[Frame, ...]) -> None:
         super().__init__(str(error))
         self.error, self.frames = error, frames
@@ -67,8 +68,6 @@ class Captured:
 
     run: Callable[..., Any]
     fits: Callable[[Scope], bool]
-    changed_objects: list[Recipe]
-    """The Python objects that a call writes to."""
     draws_python_random: bool
     _guards: Any
     _pinned: list[Any]
@@ -122,8 +121,8 @@ class Tracer:
         compiler: Compiler,
         settings: Mapping[str, Any],
     ) -> Captured:
-        entry, changes = self._entry(), _Changes()
-        hooks = Hooks(lambda: [*listeners(), changes], oracle, scope)
+        entry = self._entry()
+        hooks = Hooks(listeners, oracle, scope)
         pinned: list[Any] = []
         outcome: list[Any] = []
 
@@ -176,7 +175,7 @@ class Tracer:
             namespace[name] = getattr(namespace[name], "_torchdynamo_orig_callable", namespace[name])
         run = FunctionType(result.code, namespace)
         draws = bool(hooks.root.output.random_calls)
-        return Captured(run, manager.root.check, changes.objects, draws, manager, pinned)
+        return Captured(run, manager.root.check, draws, manager, pinned)
 
     def _entry(self) -> FunctionType:
         text = _ENTRY.format(name=self._name)
@@ -186,14 +185,6 @@ class Tracer:
         namespace["torch"] = torch
         exec(compile(text, ENTRY_FILE, "exec"), namespace)
         return namespace.pop(self._name)
-
-
-class _Changes(Listener):
-    def __init__(self) -> None:
-        self.objects: list[Recipe] = []
-
-    def finish(self, cursor: Any) -> None:
-        self.objects = [recipe for _, recipe in cursor.changed_objects()]
 
 
 def supported(settings: Mapping[str, Any]) -> dict[str, Any]:

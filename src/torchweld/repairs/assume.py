@@ -16,11 +16,9 @@ from torchweld.host.tensors import KEEPS_ASSERTIONS, require
 from torchweld.host.values import Value, size_that_is
 from torchweld.plan.entry import Entry, Site
 from torchweld.repairs.base import Attempt, Obstacle, Repair, in_backward, where
+from torchweld.repairs.speculation import FIRST_STATUS
 from torchweld.source.definition import definition_of, site_of
 from torchweld.source.pieces import loop_steered_at
-
-FIRST_STATUS = 1 << 30
-"""A graph's status is this, less the number of the first assumption that failed; or 0."""
 
 _STATUS = "torchweld_status"
 _MOST_BRANCHES = 512
@@ -66,14 +64,14 @@ class Assume(Repair):
         if cursor.in_subgraph:
             # Nothing can leave a subgraph but its results, so the test raises on the host.
             cursor.call(require, cursor.call(operator.eq, cursor.method(cursor.method(failed, "long"), "item"), 0))
-            self.attempt.guesses[f"subgraph {len(self.attempt.guesses)}"] = entry
+            self.attempt.speculation.guesses[f"subgraph {len(self.attempt.speculation.guesses)}"] = entry
         else:
-            status = cursor.call(torch.mul, failed, FIRST_STATUS - len(self.attempt.branches))
-            if self.attempt.status is not None:
-                status = cursor.call(torch.maximum, self.attempt.status, status)
+            status = cursor.call(torch.mul, failed, FIRST_STATUS - len(self.attempt.speculation.branches))
+            if self.attempt.speculation.status is not None:
+                status = cursor.call(torch.maximum, self.attempt.speculation.status, status)
             cursor.node(status).meta[_STATUS] = True
-            self.attempt.status = status
-            self.attempt.branches.append(entry)
+            self.attempt.speculation.status = status
+            self.attempt.speculation.branches.append(entry)
         self.attempt.record(entry, frame, "a tensor's value decides which way Python goes", _ACTION)
         self.attempt.witness("truth", entry, cursor, outcome=outcome, tested=cursor.tested_span)
         return outcome
@@ -120,7 +118,7 @@ class Assume(Repair):
             entry, message = Entry.of(self.name, Cause.DATA_DEPENDENT_SHAPE, site), "is needed as a Python number"
         if entry is None:
             return None
-        self.attempt.guesses.update(dict.fromkeys(origins, entry))
+        self.attempt.speculation.guesses.update(dict.fromkeys(origins, entry))
         self.attempt.record(entry, frame, f"a number that comes from a tensor's values {message}", _ACTION)
         facts = {"expression": expression, "value": value, "reads": cursor.reads_in(expression)}
         self.attempt.witness("guard", entry, cursor, tested=cursor.tested_span, **facts)
@@ -164,13 +162,13 @@ class Assume(Repair):
                 continue
             value = cursor.evaluate(symbol)
             cursor.assume(symbol, value, at_least=2 if entry.get("known") == "plural" and value >= 2 else None)
-            self.attempt.guesses[symbol.name] = entry
+            self.attempt.speculation.guesses[symbol.name] = entry
             self.attempt.record(entry, frame, "the backend must know more about a size that depends on data", _ACTION)
 
     def finish(self, cursor: Cursor) -> None:
         self._tell_the_backend(cursor)
         for symbol, node, value in cursor.fixed_integers():
-            guess = self.attempt.guesses.get(symbol.name)
+            guess = self.attempt.speculation.guesses.get(symbol.name)
             if guess is None or (KEEPS_ASSERTIONS and not isinstance(node.meta["example_value"], _HOLDS_SIZES)):
                 continue
             place = size_that_is(symbol, node)
@@ -205,10 +203,10 @@ class Assume(Repair):
             number = _as_tensor(partial(_add_before, graph, read.next), read, place)
             add = partial(_add_before, graph, output)
             failed = add(torch.any, add(torch.ne, number, value))
-            own = add(torch.mul, failed, FIRST_STATUS - len(self.attempt.branches))
+            own = add(torch.mul, failed, FIRST_STATUS - len(self.attempt.speculation.branches))
             status = own if status is None else add(torch.maximum, status, own)
-            self.attempt.status = status
-            self.attempt.branches.append(entry)
+            self.attempt.speculation.status = status
+            self.attempt.speculation.branches.append(entry)
         return status
 
 
@@ -219,7 +217,7 @@ def may_assume(attempt: Attempt, cursor: Cursor, site: Site | None) -> bool:
 
 
 def may_add_a_test(attempt: Attempt, cursor: Cursor, site: Site | None) -> bool:
-    return may_assume(attempt, cursor, site) and len(attempt.branches) < _MOST_BRANCHES
+    return may_assume(attempt, cursor, site) and len(attempt.speculation.branches) < _MOST_BRANCHES
 
 
 def _add_before(graph: GraphModule, before: Node, function: Any, *operands: Any) -> Node:

@@ -11,22 +11,15 @@ from torchweld.causes import Cause, Finding
 from torchweld.host.cursor import Cursor, Declined
 from torchweld.host.hooks import Listener
 from torchweld.host.places import Frame, users_frame
-from torchweld.host.values import Recipe, Value
-from torchweld.observe.snapshot import Change
+from torchweld.host.values import Value
+from torchweld.observe.footprint import Footprint
 from torchweld.plan.entry import Entry, Site
+from torchweld.repairs.speculation import Speculation
+from torchweld.repairs.stages import Stage
 from torchweld.source.building import written_name
 from torchweld.source.definition import site_of
 
 _DELIBERATE = r"(compiler|_dynamo)\.(disable|graph_break)|skip function graph_break"
-
-
-class Miss(Exception):
-    """Something that a variant relies on does not hold for this call. Eager answers instead."""
-
-    def __init__(self, entry: Entry | None = None, *, final: bool = False, status: int = 0) -> None:
-        self.entry, self.status = entry, status
-        self.final = final
-        """The variant was built on a wrong rule, and is not to be used again."""
 
 
 @dataclass(frozen=True)
@@ -80,17 +73,6 @@ class Memory:
     """Sealed calls, which a pending backward may need after their variant has gone."""
 
 
-@dataclass(frozen=True)
-class Emitter:
-    """A deferred effect. Both functions take the call's scope, then the target, arguments and keywords."""
-
-    emit: Callable[..., None]
-    reaches: Callable[..., Any]
-    """What the effect changes."""
-    can_be_undone: bool = False
-    """Only then does a trial emit it."""
-
-
 @dataclass
 class Attempt:
     """One trace: the repairs that it may use, and what its variant needs at run time."""
@@ -108,21 +90,10 @@ class Attempt:
     """The entry whose stand-in was being traced when the trace stopped."""
     stale: list[Entry] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
-    hoisted: list[Recipe] = field(default_factory=list)
-    fresh: list[int] = field(default_factory=list)
-    """The positions of the hoisted results whose tensors are made anew on each call."""
-    locks: list[Any] = field(default_factory=list)
-    emitters: list[Emitter] = field(default_factory=list)
-    branches: list[Entry] = field(default_factory=list)
-    """Assumptions that the graph tests, in order."""
-    status: Value | None = None
-    """A tensor that is 0 for as long as every tested assumption holds."""
-    guesses: dict[str, Entry] = field(default_factory=dict)
-    """Assumptions that the graph asserts, by the name of the symbol that each is about."""
+    stages: list[Stage] = field(default_factory=list)
+    speculation: Speculation = field(default_factory=Speculation)
+    footprint: Footprint = field(default_factory=Footprint)
     sealed_operators: int = 0
-    has_seals: bool = False
-    streams: set[str] = field(default_factory=set)
-    """The random streams that hoisted code draws from."""
     sealed_streams: set[str] = field(default_factory=set)
     runs_only_once: bool = False
     """The graph may not be run for a trial: it communicates, or would not fit in memory uncompiled."""
@@ -140,15 +111,21 @@ class Attempt:
     """The names of the integer attributes in which otherwise equal layers differ."""
     blocks: frozenset[int] = frozenset()
     """The ids of the modules that are to be compiled by themselves."""
-    generators: list[Recipe] = field(default_factory=list)
-    """The program's own random generators that hoisted code draws from."""
-    drawn: list[Change] = field(default_factory=list)
-    """What tracing drew from them, to be put back."""
+    take_backs: list[Callable[[], None]] = field(default_factory=list)
+    """Each undoes draws that were made while tracing."""
     read_outside: set[int] = field(default_factory=set)
     """The ids of the objects that hoisted and sealed code can reach."""
     variables_set: dict[Any, list[Value]] = field(default_factory=dict)
     """The values that the trace has given to each context variable, and not yet taken back."""
     deeds: list[Deed] = field(default_factory=list)
+
+    @property
+    def may_miss(self) -> bool:
+        return bool(self.speculation.assumptions) or any(stage.can_miss for stage in self.stages)
+
+    def take_back_draws(self) -> None:
+        while self.take_backs:
+            self.take_backs.pop()()
 
     def may(self, repair: str, site: Site | None = None) -> bool:
         return self.memory.refused.isdisjoint({(repair, None), (repair, site)})

@@ -5,7 +5,8 @@ import collections
 import io
 import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
@@ -15,10 +16,11 @@ import torch
 from torchweld.causes import Cause
 from torchweld.host.cursor import Cursor, Declined
 from torchweld.host.places import Frame
-from torchweld.host.values import HOISTED, Value
+from torchweld.host.values import DEFERRED, HOISTED, Value
 from torchweld.observe.snapshot import Snapshot
 from torchweld.plan.entry import Entry
-from torchweld.repairs.base import Attempt, Emitter, Obstacle, Repair, in_backward, where
+from torchweld.repairs.base import Attempt, Obstacle, Repair, in_backward, where
+from torchweld.repairs.stages import Lookup, Stage, StagedCall
 from torchweld.repairs.twins import entry_for, pieces_round
 from torchweld.source.pieces import EXPRESSION
 
@@ -37,11 +39,48 @@ _CALLERS_SHOWN = 4
 """Loggers and warnings may name a frame this far up."""
 
 
+@dataclass(frozen=True)
+class Emitter:
+    """A deferred effect. Both functions take the call's scope, then the target, arguments and keywords."""
+
+    emit: Callable[..., None]
+    reaches: Callable[..., Any]
+    """What the effect changes."""
+    can_be_undone: bool = False
+    """Only then does a trial emit it."""
+
+
+class Emission(Stage):
+    """Emits what the graph has listed, in order."""
+
+    def __init__(self) -> None:
+        self.emitters: list[Emitter] = []
+
+    def commit(self, call: StagedCall) -> None:
+        for index, *effect in call.scope[DEFERRED]:
+            self.emitters[index].emit(call.scope, *effect)
+
+    def rehearse(self, call: StagedCall) -> None:
+        for emitter, effect in self._listed(call, can_be_undone=True):
+            emitter.emit(call.scope, *effect)
+
+    def writes(self, call: StagedCall) -> Iterable[Any]:
+        return [emitter.reaches(call.scope, *effect) for emitter, effect in self._listed(call, can_be_undone=True)]
+
+    def emits_to(self, call: StagedCall) -> Iterable[Any]:
+        return [emitter.reaches(call.scope, *effect) for emitter, effect in self._listed(call, can_be_undone=False)]
+
+    def _listed(self, call: StagedCall, can_be_undone: bool) -> list[tuple[Emitter, list[Any]]]:
+        listed = [(self.emitters[index], effect) for index, *effect in call.scope[DEFERRED]]
+        return [(emitter, effect) for emitter, effect in listed if emitter.can_be_undone == can_be_undone]
+
+
 class Defer(Repair):
     name = "defer"
 
     def __init__(self, attempt: Attempt) -> None:
         super().__init__(attempt)
+        self._emission = Emission()
         self._shown: set[int] = set()
         self._globals: set[str] = set()
         self._histories: dict[tuple[Entry, int], Any] = {}
@@ -67,8 +106,8 @@ class Defer(Repair):
             return None
         if cursor.in_subgraph or not self._may(cursor):
             return None
-        find, kind, position = cursor.recipe(receiver), type(history), len(self.attempt.hoisted)
-        self.attempt.hoisted.append(lambda scope: _exactly(kind, find(scope)))
+        find, kind, position = cursor.recipe(receiver), type(history), len(cursor.scope[HOISTED])
+        self.attempt.stages.append(Lookup(lambda scope: _exactly(kind, find(scope))))
         cursor.scope[HOISTED].append(history)
         emitter = Emitter(
             lambda scope, _, values, __: scope[HOISTED][position].append(*values),
@@ -112,8 +151,10 @@ class Defer(Repair):
         return self._emit_later(cursor, emitter, None, values, {})
 
     def _emit_later(self, cursor: Cursor, emitter: Emitter, *effect: Any) -> Value:
-        cursor.emit_later(len(self.attempt.emitters), *effect)
-        self.attempt.emitters.append(emitter)
+        if not self._emission.emitters:
+            self.attempt.stages.append(self._emission)
+        cursor.emit_later(len(self._emission.emitters), *effect)
+        self._emission.emitters.append(emitter)
         return cursor.wrap(None)
 
     def _may(self, cursor: Cursor) -> bool:

@@ -12,6 +12,7 @@ from torchweld.plan.entry import Entry
 from torchweld.repairs.base import Attempt, Repair, where
 from torchweld.repairs.factors import with_factor_as_input
 from torchweld.repairs.rephrasings import needs_plain_numbers
+from torchweld.repairs.stages import Lookup
 
 
 class Generalize(Repair):
@@ -52,7 +53,7 @@ class Generalize(Repair):
             return None
         if is_a_layers_own and not any(name in cursor.sources_of(index) for name in self.attempt.layer_numbers):
             return None
-        self.attempt.hoisted.append(lambda scope: table(scope)[position(scope)])
+        self.attempt.stages.append(Lookup(lambda scope: table(scope)[position(scope)]))
         frame, site = where(cursor)
         entry = Entry.of(self.name, Cause.RECOMPILE_PYTHON_VALUE, site, lookup=True)
         message = "a list is indexed by a number that changes between calls"
@@ -80,7 +81,7 @@ class Generalize(Repair):
             result = function(*operands(cursor.scope))
         except (Declined, ArithmeticError, ValueError):
             return None
-        self.attempt.hoisted.append(lambda scope: function(*operands(scope)))
+        self.attempt.stages.append(Lookup(lambda scope: function(*operands(scope))))
         frame, site = where(cursor)
         entry = Entry.of(self.name, Cause.RECOMPILE_PYTHON_VALUE, site, arithmetic=True)
         message = f"{function.__name__} is applied to a number that changes between calls"

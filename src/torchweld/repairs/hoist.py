@@ -10,19 +10,48 @@ import torch
 from torchweld.causes import Cause
 from torchweld.host.cursor import Cursor, Declined
 from torchweld.host.tensors import flatten, storage_key
-from torchweld.host.values import Value
+from torchweld.host.values import HOISTED, Recipe, Value
 from torchweld.observe.rehearsal import Rehearsal, rehearse
-from torchweld.observe.snapshot import Snapshot, is_generator
+from torchweld.observe.snapshot import Snapshot, is_generator, undo
 from torchweld.observe.streams import RandomState
 from torchweld.plan.entry import Entry
 from torchweld.repairs import context_variables
 from torchweld.repairs.base import Attempt, Obstacle, Repair, in_backward, where
 from torchweld.repairs.draws import Chance, is_global_draw
+from torchweld.repairs.stages import Stage, StagedCall
 from torchweld.repairs.twins import entry_for, mentions_tensors, pieces_round
 
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _STAYS_SET = "a context variable stays set after the call"
 _NOT_FOR = (Cause.DATA_DEPENDENT_BRANCH, Cause.DATA_DEPENDENT_SHAPE, Cause.DISTRIBUTED)
+
+
+class HeldLock(Stage):
+    def __init__(self, lock: Any) -> None:
+        self._lock = lock
+
+    def enter(self, call: StagedCall) -> bool:
+        # Waiting for one lock while holding another could deadlock where the program does not.
+        if not (self._lock.acquire(blocking=False) or (not call.releases and self._lock.acquire(timeout=1))):
+            return False
+        call.releases.append(self._lock.release)
+        return True
+
+
+class Hoisted(Stage):
+    def __init__(self, piece: Any, recipes: list[Recipe], streams: tuple[str, ...], position: int, fresh: bool) -> None:
+        self._piece, self._recipes = piece, recipes
+        self._streams, self._position, self._fresh = streams, position, fresh
+
+    def enter(self, call: StagedCall) -> bool:
+        given = [recipe(call.scope) for recipe in self._recipes]
+        own = Snapshot(filter(is_generator, given))
+        call.take_backs += [RandomState(self._streams).restore, lambda: undo(own.changes())]
+        call.scope[HOISTED].append(self._piece(*given))
+        return True
+
+    def made(self, call: StagedCall) -> list[Any]:
+        return [call.scope[HOISTED][self._position]] if self._fresh else []
 
 
 class Hoist(Repair):
@@ -31,6 +60,7 @@ class Hoist(Repair):
     def __init__(self, attempt: Attempt) -> None:
         super().__init__(attempt)
         self._chance = Chance()
+        self._locks: list[Any] = []
 
     @classmethod
     def propose(cls, obstacle: Obstacle) -> Iterator[Entry]:
@@ -47,16 +77,13 @@ class Hoist(Repair):
             raise Declined("it reads state that the call has changed before")
         generators = [value for value in given if is_generator(value)]
         rehearsal = rehearse(piece, given, foreign=False, generators=generators, keep_draws=True)
-        self.attempt.drawn += rehearsal.drawn
+        self.attempt.take_backs.append(lambda: undo(rehearsal.drawn))
         self._vet(cursor, rehearsal)
-        self.attempt.streams.update(rehearsal.streams)
-        self.attempt.generators += [find for find, value in zip(recipes, given, strict=True) if is_generator(value)]
         self.attempt.read_outside.update(rehearsal.reached.ids())
-        self.attempt.hoisted.append(lambda scope: piece(*[recipe(scope) for recipe in recipes]))
         is_drawn = bool(rehearsal.streams or rehearsal.drawn)
         old_memory = {storage_key(tensor) for tensor, _ in rehearsal.reached.tensors}
-        if rehearsal.operators and old_memory.isdisjoint(map(storage_key, _tensors_of(rehearsal.result))):
-            self.attempt.fresh.append(len(self.attempt.hoisted) - 1)
+        fresh = bool(rehearsal.operators) and old_memory.isdisjoint(map(storage_key, _tensors_of(rehearsal.result)))
+        self.attempt.stages.append(Hoisted(piece, recipes, rehearsal.streams, len(cursor.scope[HOISTED]), fresh))
         fallback = "Python draws a random number" if is_drawn else "Dynamo cannot trace this code"
         frame, message = self.explain(cursor, entry, fallback)
         self.attempt.record(entry, frame, message, "runs it before the graph on every call, and passes its result in")
@@ -117,8 +144,9 @@ class Hoist(Repair):
         if not self.attempt.may(self.name, site):
             return None
         lock = cursor.pinned(manager)
-        if lock not in self.attempt.locks:
-            self.attempt.locks.append(lock)
+        if lock not in self._locks:
+            self._locks.append(lock)
+            self.attempt.stages.append(HeldLock(lock))
         entry = Entry.of(self.name, Cause.UNTRACEABLE_PYTHON, site, lock=True)
         self.attempt.record(entry, frame, "a lock cannot be taken inside a graph", "holds the lock round the graph")
         self.attempt.witness("lock", entry, cursor)

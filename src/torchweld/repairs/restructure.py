@@ -78,13 +78,13 @@ class Restructure(Repair):
             self._copied += [(entry, tensor, inner.writes_so_far(tensor)) for tensor in results]
             self._origins.operator_gives(entry, [inner.example(tensor) for tensor in results])
             has_effects = any(may_assert(path) or may_draw(path) for path in paths)
-            return inner.wrap(has_effects or len(self.attempt.guesses) != guesses)
+            return inner.wrap(has_effects or len(self.attempt.speculation.guesses) != guesses)
 
         def is_symbol(inner: Cursor, args: list[Value], _: object) -> Value:
             return inner.wrap(inner.kind(args[0]) == "symbol")
 
         parameters, is_loop = cursor.inputs_with_gradients(), entry.get("form") in (LOOP, PEELED_LOOP)
-        draws, guesses = cursor.python_draws(), len(self.attempt.guesses)
+        draws, guesses = cursor.python_draws(), len(self.attempt.speculation.guesses)
         self.attempt.loops += is_loop
         flow = cursor.call(new_flow, *map(cursor.callback, (begins, copying, traced, is_symbol)))
         result = cursor.call(piece, flow, *inputs)

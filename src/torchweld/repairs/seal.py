@@ -20,6 +20,7 @@ from torchweld.repairs.base import Attempt, Obstacle, Repair, in_backward
 from torchweld.repairs.sealing import filling, operators, shape_rules
 from torchweld.repairs.sealing.body import Builder, SealedBody, layout_of, sizes_of
 from torchweld.repairs.sealing.probe import Probe, probe
+from torchweld.repairs.stages import SavedStreams
 from torchweld.repairs.twins import entry_for, pieces_round
 from torchweld.source.pieces import CALL, Candidate
 
@@ -35,6 +36,10 @@ _MOST_HIDDEN_OPERATORS = 64
 _UNCHECKED = (
     "that the sealed code has no effect in native code beyond its results and the arguments it was seen to write"
 )
+
+
+class _Sealed(SavedStreams):
+    can_miss = True
 
 
 class Seal(Repair):
@@ -86,7 +91,7 @@ class Seal(Repair):
             autocast,
         )
         self.attempt.sealed_operators += max(seen.rehearsal.operators, 1)
-        self.attempt.has_seals = True
+        self.attempt.stages.append(_Sealed(*seen.rehearsal.streams))
         self.attempt.sealed_streams.update(seen.rehearsal.streams)
         frame, message = self.explain(cursor, entry, "Dynamo cannot see into this code")
         action = "runs it as one opaque operator inside the graph, and checks its results' shapes on every call"
@@ -153,7 +158,7 @@ class Seal(Repair):
         return operators.Signature(
             written=tuple(written),
             results=tuple(layouts),
-            has_status=self.attempt.status is not None,
+            has_status=self.attempt.speculation.status is not None,
             has_numbers=bool(arguments.symbols),
             random=bool(seen.rehearsal.streams),
             wants_gradient=tuple(wanted) if differentiable else (),
@@ -167,7 +172,7 @@ class Seal(Repair):
             cursor.method(t, "detach") if cursor.example(t).requires_grad and not signature.wants_gradient else t
             for t in arguments.tensors
         ]
-        given += [self.attempt.status] * signature.has_status + [arguments.symbols] * signature.has_numbers
+        given += [self.attempt.speculation.status] * signature.has_status + [arguments.symbols] * signature.has_numbers
         if signature.results:
             features = arguments.traced_features()
             given.append([0 if rule is None else shape_rules.apply(rule, features, cursor.call) for rule in rules])
@@ -189,8 +194,8 @@ class Seal(Repair):
         return cursor.wrap(unflatten(parts, body.structure))
 
     def finish(self, cursor: Cursor) -> None:
-        """Sealed code runs before Dynamo writes Python state back, and while hoisted locks are held."""
-        if cursor.changes(self._reached) or not self._reached.isdisjoint(map(id, self.attempt.locks)):
+        """Sealed code runs before Dynamo writes Python state back."""
+        if cursor.changes(self._reached):
             self.attempt.declined = list(self._calls)[-1], "it reads state that the call changes"
             raise Declined(self.attempt.declined[1])
 

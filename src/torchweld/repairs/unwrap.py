@@ -20,6 +20,7 @@ from torchweld.host.values import Value
 from torchweld.observe.rehearsal import rehearse
 from torchweld.plan.entry import Entry
 from torchweld.repairs.base import Attempt, Obstacle, Repair, where
+from torchweld.repairs.stages import Lookup
 
 _ACTION = "gives the graph a plain view of the same memory"
 
@@ -55,7 +56,7 @@ class Unwrap(Repair):
         read = cursor.reader(origin)
         cursor.guard_type(origin)
         if id(tensor) not in self._views:
-            self.attempt.hoisted.append(lambda scope: plain_view(read(scope)))
+            self.attempt.stages.append(Lookup(lambda scope: plain_view(read(scope))))
             view = self._views[id(tensor)] = cursor.hoisted_input(plain_view(tensor))
             self._originals[id(view)] = view, tensor, origin
         self.attempt.record(
@@ -118,7 +119,7 @@ class Unwrap(Repair):
             return None
         if type(found) in _PLAIN and any(cursor.writes_to(tensor) for tensor, _ in reached.tensors):
             return None
-        self.attempt.hoisted.append(lambda scope: getattr(read(scope), name))
+        self.attempt.stages.append(Lookup(lambda scope: getattr(read(scope), name)))
         frame, message = self.explain(cursor, entry, "Dynamo cannot trace this __getattr__")
         self.attempt.record(entry, frame, message, "looks the attribute up before the graph, on every call")
         return cursor.hoisted_input(found)

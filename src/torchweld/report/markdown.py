@@ -26,6 +26,8 @@ def _program(summary: Summary) -> Iterator[str]:
         findings = f"Findings: {wording.tally(summary.findings)}." if summary.findings else wording.NO_FINDINGS
         yield f"{_text(wording.activity(summary))}. {findings}"
     yield _labelled(wording.remarks(summary))
+    for error in summary.internal_errors:
+        yield from (wording.INTERNAL_ERROR, _block(error, "text"))
     for number, finding in enumerate(summary.findings, 1):
         yield from _finding(number, finding)
 
@@ -35,10 +37,14 @@ def _finding(number: int, finding: Finding) -> Iterator[str]:
     times = f", {finding.count:,} times" if finding.count > 1 else ""
     yield _code(wording.place(finding.file, finding.line, finding.function)) + times
     if finding.source:
-        source = wording.visible(textwrap.dedent(finding.source)).strip("\n")
-        fence = _ticks(source, 3)
-        yield f"{fence}python\n{source}\n{fence}"
+        yield _block(finding.source, "python")
     yield _labelled([("Cause", finding.message), *wording.details(finding)])
+
+
+def _block(text: str, language: str) -> str:
+    text = wording.visible(textwrap.dedent(text)).strip("\n")
+    fence = _ticks(text, 3)
+    return f"{fence}{language}\n{text}\n{fence}"
 
 
 def _labelled(rows: list[tuple[str, str]]) -> str:

@@ -33,6 +33,10 @@ def _program(summary: Summary, width: int) -> Iterator[Line]:
     if remarks and summary.findings:
         yield "", ""
     yield from _labelled(remarks, "  ", width)
+    for error in summary.internal_errors:
+        yield "", ""
+        yield from _wrapped(wording.INTERNAL_ERROR, "  ", "  ", width)
+        yield from ((f"  | {text}", "red") for text in wording.visible(error).splitlines())
 
 
 def _finding(number: int, finding: Finding, width: int) -> Iterator[Line]:

@@ -3,29 +3,20 @@
 import math
 import os
 import re
-import unicodedata
 from pathlib import PurePath
 
 from torchweld.causes import Finding, page
 from torchweld.engine.summary import Summary
+from torchweld.internal import WHERE_TO_REPORT
+from torchweld.text import one_line as one_line
+from torchweld.text import visible as visible
 
 REPAIRED, FENCED, OPEN = "repaired", "left to Python", "not repaired"
 NO_PROGRAMS = "Nothing was compiled: the program called nothing that came from torch.compile or Module.compile."
 NO_FINDINGS = "Nothing needed repair."
+INTERNAL_ERROR = f"Internal error. The program went on in eager. {WHERE_TO_REPORT}"
 
 _INSTALLED = re.compile(r"^.*[\\/](?:site|dist)-packages[\\/]")
-_INVISIBLE = ("Cc", "Cf", "Cs", "Zl", "Zp")
-
-
-def visible(text: str) -> str:
-    """Spell out control and direction characters, so that quoted text can neither act nor hide."""
-    return "".join(
-        ascii(char)[1:-1] if char not in "\n\t" and unicodedata.category(char) in _INVISIBLE else char for char in text
-    )
-
-
-def one_line(text: str) -> str:
-    return " ".join(visible(text).split())
 
 
 def counted(count: int, noun: str) -> str:

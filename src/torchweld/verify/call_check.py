@@ -15,6 +15,7 @@ from torch.fx import GraphModule
 from torchweld.host.graphs import quiet_forward
 from torchweld.host.modes import modes_kept, unobserved
 from torchweld.host.tensors import flatten, plain_tensors, storage_key
+from torchweld.internal import Signal
 from torchweld.observe.journal import SavedTensor
 from torchweld.observe.snapshot import Change, Snapshot, undo
 from torchweld.observe.streams import RandomState
@@ -27,7 +28,7 @@ CHECKED = (
 )
 
 
-class CannotTakeBack(Exception):
+class CannotTakeBack(Signal):
     """A trial of this call would do something that cannot be undone."""
 
 
@@ -50,12 +51,14 @@ class CallCheck:
         self._made: dict[int, Any] = {}
         self._result: Any = None
         self._marks: MarkingRun | None = None
+        self.emitted_to: list[Any] = []
+        """The streams and bars that only eager writes to."""
         self.inputs: Sequence[Any] = ()
         """The graph's inputs in the trial."""
 
-    def takes_over(self, locks: list[Any]) -> None:
+    def takes_over(self, releases: list[Callable[[], None]]) -> None:
         """Hold the locks until the trial is undone, or it would undo what other threads have done under them."""
-        self._locks, locks[:] = list(locks), []
+        self._locks, releases[:] = list(releases), []
         if self._locks:
             self._before.refresh()
 
@@ -98,7 +101,7 @@ class CallCheck:
                 start.restore()
             finally:
                 while self._locks:
-                    self._locks.pop().release()
+                    self._locks.pop()()
         return self._result
 
     def _take_back(self) -> None:
@@ -112,8 +115,8 @@ class CallCheck:
                 saved.restore()
         self._saved = []
 
-    def compare(self, answer: Any, emitted_to: Iterable[Any] = ()) -> Mismatch | None:
-        """Call this straight after eager. ``emitted_to``: the streams and bars that only eager has written to."""
+    def compare(self, answer: Any) -> Mismatch | None:
+        """Call this straight after eager."""
         eagers = {change.key: change for change in self._before.changes()}
         comparison = Comparison(self._before, self._marks)
         with torch.no_grad():
@@ -131,7 +134,7 @@ class CallCheck:
             ours = {storage_key(tensor) for tensor, _ in self._written}
             if any(storage_key(tensor) not in ours for tensor in self._before.written_tensors()):
                 return Mismatch("eager changes a tensor in place, and the compiled call does not", True)
-            ignored = Snapshot(emitted_to)
+            ignored = Snapshot(self.emitted_to)
             for change in eagers.values():
                 if change.target not in ignored and (
                     found := _state_difference(Comparison(Snapshot()), change.before, change.after, change.label)

@@ -1,7 +1,9 @@
 """How a repair says no."""
 
+from torchweld.internal import Signal
 
-class Declined(Exception):
+
+class Declined(Signal):
     """A repair cannot be sure of itself here."""
 
 

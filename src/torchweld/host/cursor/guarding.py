@@ -8,7 +8,7 @@ from typing import Any
 from torch._dynamo import guards, source, variables
 from torch._dynamo.variables.builder import VariableBuilder
 
-from torchweld.host.cursor.history import History
+from torchweld.host.cursor.effects import Effects
 from torchweld.host.values import (
     Value,
     is_tensor,
@@ -17,7 +17,7 @@ from torchweld.host.values import (
 )
 
 
-class Guarding(History):
+class Guarding(Effects):
     def guard_missing_gradient(self, tensor: Value) -> None:
         """Older releases take an input's ``.grad`` for None on every call, if it was None in the trace."""
         if is_tensor(tensor) and (origin := self._origin(tensor)) is not None:

@@ -13,9 +13,9 @@ from torchweld.host.cursor import Declined
 from torchweld.host.modes import autograd_enabled, save_modes
 from torchweld.host.tensors import TreeSpec, flatten, storage_key
 from torchweld.plan.entry import Entry
-from torchweld.repairs.base import Miss
 from torchweld.repairs.sealing.operators import Layout, Signature, empty
 from torchweld.repairs.sealing.shape_rules import Sample
+from torchweld.repairs.speculation import Miss
 
 Builder = Callable[[Sequence[torch.Tensor], Sequence[int]], Any]
 """Makes one of a piece's inputs from the operator's tensors and integers."""
