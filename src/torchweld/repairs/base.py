@@ -115,6 +115,8 @@ class Attempt:
     """Each undoes draws that were made while tracing."""
     read_outside: set[int] = field(default_factory=set)
     """The ids of the objects that hoisted and sealed code can reach."""
+    written_later: set[int] = field(default_factory=set)
+    """The ids of the objects that deferred code changes."""
     variables_set: dict[Any, list[Value]] = field(default_factory=dict)
     """The values that the trace has given to each context variable, and not yet taken back."""
     deeds: list[Deed] = field(default_factory=list)
