@@ -6,8 +6,9 @@ ARGS ?=
 
 BIN := $(abspath $(VENV))/bin
 RUN := PATH="$(BIN):$$PATH" PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}"
+RUN_FROM_TESTS := PATH="$(BIN):$$PATH" PYTHONPATH="$(CURDIR)/src:$(CURDIR)/tests$${PYTHONPATH:+:$$PYTHONPATH}"
 
-.PHONY: help demo test lint bench stacks matrix systems environment
+.PHONY: help demo test lint bench stacks generated catalogues matrix systems environment
 
 help:
 	@echo "make demo    a real model in eager, under torch.compile and under torchweld"
@@ -15,6 +16,8 @@ help:
 	@echo "make lint    ruff, mypy and import-linter"
 	@echo "make bench   the side-by-side benchmark; ARGS goes to it"
 	@echo "make stacks  the slow tests: real training stacks, long runs, installs"
+	@echo "make generated  random programs against eager; ARGS=--help lists the options"
+	@echo "make catalogues torch's own lists of modules and optimizers against eager; ARGS=--help likewise"
 	@echo "make matrix  the core tests on each supported torch and Python; ROWS picks rows"
 	@echo "make systems the five reported systems with their real libraries, on old torch and new"
 
@@ -35,6 +38,12 @@ bench: environment
 
 stacks: environment
 	@$(RUN) OMP_NUM_THREADS=1 python -m pytest -m stacks $(ARGS)
+
+generated: environment
+	@$(RUN_FROM_TESTS) OMP_NUM_THREADS=1 python -m generator --jobs $(JOBS) $(ARGS)
+
+catalogues: environment
+	@$(RUN_FROM_TESTS) OMP_NUM_THREADS=1 python -m catalogues $(ARGS)
 
 matrix:
 	@matrix/run.sh $(ARGS)

@@ -1,0 +1,12 @@
+from typing import NamedTuple
+
+
+class Verdict(NamedTuple):
+    difference: str | None
+    """The first way in which the compiled program parted from eager."""
+    is_compiled: bool = False
+    """Compiled code answered most of the last calls."""
+    seconds: float = 0.0
+    """Processor time, without that of a C++ compiler."""
+    traceback: str = ""
+    """Of what the compiled program raised in the call that differed."""

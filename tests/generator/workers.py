@@ -1,0 +1,61 @@
+"""Programs run in other processes, so that a crash or a deadlock is a verdict and not the end of the run."""
+
+import gc
+import multiprocessing
+
+from generator.verdict import Verdict
+
+# torch keeps records of each trace for the life of a process.
+_PROGRAMS_PER_PROCESS = 400
+_MOST_WALL_SECONDS = 600
+
+
+class Worker:
+    def __init__(self):
+        self._process = self._pipe = None
+        self._served = 0
+
+    def compare(self, program, backend):
+        if self._process is None:
+            self._start()
+        self._served += 1
+        self._pipe.send((program.name, program.source, program.cheapest_backend if backend == "mixed" else backend))
+        try:
+            verdict = self._pipe.recv() if self._pipe.poll(_MOST_WALL_SECONDS) else None
+            failure = f"no answer within {_MOST_WALL_SECONDS} s"
+        except (EOFError, ConnectionError):
+            self._process.join()
+            verdict, failure = None, f"the process ended with status {self._process.exitcode}"
+        if verdict is None or self._served == _PROGRAMS_PER_PROCESS:
+            self.close()
+        return verdict or Verdict(failure)
+
+    def _start(self):
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process, self._served = context.Process(target=_serve, args=(theirs,), daemon=True), 0
+        self._process.start()
+        theirs.close()
+
+    def close(self):
+        if self._process is not None:
+            self._pipe.close()
+            self._process.join(timeout=10)
+            self._process.kill()
+            self._process.join()
+            self._process = None
+
+
+def _serve(pipe):
+    from generator.running import compare
+
+    # A trace makes many objects, and a full collection over torch's own takes as long as a program.
+    gc.set_threshold(50_000)
+    while True:
+        try:
+            request = pipe.recv()
+        except EOFError:
+            return
+        pipe.send(compare(*request))
+        gc.collect()
+        gc.freeze()
