@@ -35,7 +35,10 @@ STATEMENTS = (
     Training(
         "optimizer step",
         "optimizer.zero_grad()\n(x * $net.trained).sin().mean().backward()\noptimizer.step()",
-        setup="net.trained = nn.Parameter(torch.ones(4))\noptimizer = torch.optim.SGD([net.trained], 0.1, momentum=0.5)",
+        setup="""
+        net.trained = nn.Parameter(torch.ones(4))
+        optimizer = torch.optim.SGD([net.trained], 0.1, momentum=0.5)
+        """,
         state="list(optimizer.state.values())",
         changes=(Change("optimizer.param_groups[0]['lr'] = 0.01"),),
         is_costly=True,
