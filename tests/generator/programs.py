@@ -1,6 +1,8 @@
 """The strategy that draws a program, and the source that it stands for."""
 
+import functools
 import hashlib
+import itertools
 from dataclasses import dataclass
 from string import Template
 from textwrap import indent
@@ -147,49 +149,47 @@ def _use_of_result(part):
     return f"if ({part.returns} := result.get({part.returns!r})) is not None:\n{indent(part.afterwards, ' ' * 4)}"
 
 
+@functools.cache
 def _one_in(number):
     return st.sampled_from([False] * (number - 1) + [True])
 
 
 def _by_cost(statements):
-    return st.sampled_from([statement for statement in statements for _ in range(1 if statement.is_costly else 4)])
+    return st.sampled_from([statement for statement in statements for _ in range(1 if statement.is_costly else 2)])
 
 
-_STATEMENTS = _by_cost([statement for statements in KINDS.values() for statement in statements])
+_KINDS = st.sampled_from([_by_cost(statements) for statements in KINDS.values()])
 _BLOCKS = _by_cost(BLOCKS)
-_VARIABLES = st.sampled_from("ab")
-
-
-@st.composite
-def _lines(draw):
-    statement = draw(_STATEMENTS)
-    # A result must be assigned on every path.
-    block = draw(_BLOCKS) if draw(_one_in(4)) and not statement.returns else None
-    return Line(statement, block, draw(_VARIABLES), draw(_VARIABLES), draw(st.sampled_from(SCALARS)))
+_HOLES = st.sampled_from(list(itertools.product("ab", "ab", SCALARS)))
+_LINE_COUNTS = st.sampled_from([1, 1, 1, 2, 2, 2, 2, 2, 2, 3])
+_FORMS = st.sampled_from([*FORMS[:2] * 3, FORMS[2]])
 
 
 @st.composite
 def programs(draw):
-    count = draw(st.sampled_from([1, 1, 1, 2, 2, 2, 2, 2, 2, 3]))
-    lines = draw(st.lists(_lines(), min_size=count, max_size=count, unique_by=lambda line: line.statement.name))
-    training = next((line.statement.training for line in lines if line.statement.training is not None), None)
+    lines, training = {}, None
+    for _ in range(draw(_LINE_COUNTS)):
+        statement = draw(draw(_KINDS))
+        # A result must be assigned on every path.
+        block = draw(_BLOCKS) if draw(_one_in(4)) and not statement.returns else None
+        training = statement.training if training is None else training
+        if statement.training in (None, training):
+            lines[statement] = Line(statement, block, *draw(_HOLES))
     if training is None:
         training = draw(_one_in(5))
-    lines = tuple(line for line in lines if line.statement.training in (None, training))
 
-    aimed = [change for line in lines for part in line.parts for change in part.changes]
+    aimed = [change for line in lines.values() for part in line.parts for change in part.changes]
     general = [*changes.FOR_ANY_PROGRAM, *changes.FOR_TRAINING * training]
-    change = draw(st.sampled_from(aimed if aimed and not draw(_one_in(8)) else general))
-
-    calls = draw(st.sampled_from(range(101, 131) if draw(_one_in(10)) else range(30, 41)))
+    choices = aimed if aimed and not draw(_one_in(8)) else general
+    calls = draw(st.integers(101, 130) if draw(_one_in(10)) else st.integers(30, 40))
     return Program(
-        lines,
-        change,
+        tuple(lines.values()),
+        choices[draw(st.integers(0, len(choices) - 1))],
         training,
-        form=draw(st.sampled_from([*FORMS[:2] * 3, FORMS[2]])),
+        form=draw(_FORMS),
         calls=calls,
         # The calls that remain are enough to compile and check again.
-        changed_at=draw(st.sampled_from(range(10, calls - 14))),
+        changed_at=draw(st.integers(10, calls - 15)),
         is_undone=draw(_one_in(3)),
         is_functionalized=draw(_one_in(4 if training else 16)),
     )

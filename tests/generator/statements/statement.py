@@ -2,7 +2,7 @@ from dataclasses import dataclass, field
 from textwrap import dedent
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Statement:
     """Lines of a program, and all that they need round them.
 
