@@ -1,4 +1,4 @@
-"""A case builds something to compile, and a function that makes one call of it and returns all that the call changed."""
+"""A case builds something to compile, and a function that calls it once and returns all that the call changed."""
 
 import copy
 from collections.abc import Callable
