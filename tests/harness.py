@@ -1,7 +1,9 @@
 """What the engine's tests share: building a program twice, and holding one copy to the other."""
 
+import contextlib
 import copy
 import ctypes
+import io
 import random
 
 import numpy as np
@@ -105,6 +107,36 @@ def agree(make, calls, *, train=False, compiler=None, runs_compiled=True, **opti
         assert_same(got, observe(reference, reference, args, number, train))
     assert bool(compiled_answers(compiled)) == runs_compiled, str(torchweld.report(compiled))
     return compiled
+
+
+def agree_over_time(make, calls=16, late=10, **options):
+    """For a program that changes after warm-up. Returns the compiled one, which must have answered before ``late``.
+
+    ``make`` takes a function that compiles, or else does nothing. It returns ``step``, which takes the number of a call
+    and whether it is a late one, makes the call and gives all that is to be compared.
+    """
+    compiled, histories = [], []
+
+    def compiling(program):
+        compiled.append(torchweld.compile(program, **{"backend": "aot_eager", **options}))
+        return compiled[-1]
+
+    for wrap in (lambda program: program, compiling):
+        seed(0)
+        step, history = make(wrap), []
+        for number in range(calls):
+            if number == late and compiled:
+                assert compiled_answers(compiled[0]), str(torchweld.report(compiled[0]))
+            with contextlib.redirect_stdout(io.StringIO()) as printed:
+                try:
+                    seen = step(number, number >= late)
+                except (ArithmeticError, LookupError, ValueError) as error:
+                    seen = repr(error)
+            history.append((copy.deepcopy(seen), printed.getvalue(), streams()))
+        histories.append(history)
+    for want, got in zip(*histories, strict=True):
+        assert_same(got, want)
+    return compiled[0]
 
 
 def compiled_answers(compiled):

@@ -9,7 +9,12 @@ from torchweld.engine.api import summarize
 @pytest.mark.skipif(torch.__version__ < "2.10", reason="older releases compile for each float")
 def test_a_float_that_one_program_must_fix_stays_an_input_of_the_next():
     calls = [(torch.linspace(-1, 1, 5), 0.1 * turn) for turn in range(1, 7)]
-    fixing = agree(lambda: lambda x, slope: torch.nn.functional.leaky_relu(x, slope), calls, backend="aot_eager")
+    fixing = agree(
+        lambda: lambda x, slope: torch.nn.functional.leaky_relu(x, slope),
+        calls,
+        backend="aot_eager",
+        runs_compiled=False,
+    )
     scaling = agree(lambda: lambda x, factor: x.sin() * factor, calls, backend="aot_eager")
     assert summarize(fixing).variants > 2 and summarize(scaling).variants == 2
 

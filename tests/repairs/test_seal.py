@@ -17,7 +17,6 @@ from hypothesis import strategies as st
 
 import torchweld
 from torchweld.engine.api import summarize
-from torchweld.observe.rehearsal import rehearse
 from torchweld.repairs.sealing.shape_rules import Sample, apply, infer
 
 SIZES = tensors((3, 4), (5, 4), (7, 4))
@@ -51,20 +50,19 @@ def test_pybind_call(extension):
 
 
 def test_the_collectors_callbacks_are_not_taken_for_the_calls_own_effects():
-    def allocating(array):
-        return scipy.special.erf(array) + len([[] for _ in range(5000)])
-
     def count(phase, info):
         global COLLECTIONS
         COLLECTIONS += 1
 
     gc.callbacks.append(count)
+    threshold = gc.get_threshold()
     try:
-        result = rehearse(allocating, [np.ones(3)], foreign=True).result
-        gc.collect(0)
+        gc.set_threshold(50, 10**6, 10**6)
+        sealed(lambda: lambda x: torch.from_numpy(scipy.linalg.svdvals(x.numpy())).sin(), tensors((3, 4), rounds=3))
     finally:
+        gc.set_threshold(*threshold)
         gc.callbacks.remove(count)
-    assert result.shape == (3,) and COLLECTIONS and gc.isenabled()
+    assert COLLECTIONS and gc.isenabled()
 
 
 def test_call_that_writes_to_the_users_argument(extension):

@@ -32,7 +32,7 @@ class Checked:
 
 
 def check(variant: Variant, call: Call, variants: Variants, context: Context, just_compiled: bool) -> Checked:
-    if reason := _why_unchecked(variant, context):
+    if reason := why_unchecked(variant, context):
         return _use_unchecked(variant, call, variants, context, reason)
     trial: CallCheck | NoAnswer | Exception
     verdict = None
@@ -67,7 +67,7 @@ def check(variant: Variant, call: Call, variants: Variants, context: Context, ju
     return Checked(answer, mismatch)
 
 
-def _why_unchecked(variant: Variant, context: Context) -> str | None:
+def why_unchecked(variant: Variant, context: Context) -> str | None:
     if not context.verify:
         return "verify is off"
     if context.eager_is_too_large:

@@ -5,7 +5,7 @@ from itertools import takewhile
 
 from torchweld.causes import Cause, classify
 from torchweld.engine.graph_call import GraphRaises
-from torchweld.host.cursor import Declined
+from torchweld.host.cursor import Declined, NotYet
 from torchweld.host.hooks import raised_by_program
 from torchweld.host.places import Frame, is_infrastructure, is_parallel_machinery
 from torchweld.internal import InternalError, is_our_bug
@@ -18,6 +18,7 @@ _CAUSES = {
     Address: Cause.FOREIGN_FUNCTION,
     ByChance: Cause.DATA_DEPENDENT_BRANCH,
     Communication: Cause.DISTRIBUTED,
+    NotYet: Cause.LAZY_INITIALIZATION,
     GraphRaises: Cause.NOT_A_COMPILE_BUG,
 }
 

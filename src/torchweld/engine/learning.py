@@ -10,7 +10,7 @@ from typing import Any
 from torchweld.causes import Cause, classify_guard
 from torchweld.engine.block_calls import watch_for_blocks
 from torchweld.engine.calls import Call
-from torchweld.engine.checking import check
+from torchweld.engine.checking import check, why_unchecked
 from torchweld.engine.context import Context
 from torchweld.engine.layers import Layers
 from torchweld.engine.log import log
@@ -23,7 +23,8 @@ from torchweld.host.modes import is_symbolic_tracing, stance
 from torchweld.host.places import readable_path, users_frame
 from torchweld.host.tracer import can_trace
 from torchweld.internal import is_strict
-from torchweld.observe.snapshot import Snapshot, redo, undo
+from torchweld.observe.copies import undo
+from torchweld.observe.snapshot import Snapshot
 from torchweld.observe.streams import RandomState
 from torchweld.plan.entry import Entry
 from torchweld.repairs.base import Obstacle, finding_at
@@ -54,6 +55,10 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: setattr(_Turn, "lock", threading.RLock()))
 
 
+def _may_learn() -> bool:
+    return can_trace() and not is_symbolic_tracing() and stance() != "eager_on_recompile"
+
+
 class Learner:
     def __init__(self, region: Any, context: Context, fences: Any) -> None:
         self._region, self._context, self._fences, self._ledger = region, context, fences, context.ledger
@@ -71,13 +76,18 @@ class Learner:
     def is_spot_check_due(self) -> bool:
         return not self._context.frozen and self._region.calls - self._last_check >= self._context.spot_check_every
 
+    def may_check_again(self, variant: Variant) -> bool:
+        """Asked of a variant whose trust has decayed. Where no check can run now, it serves on."""
+        if self._context.frozen or why_unchecked(variant, self._context) or not _may_learn():
+            variant.postpone_next_check()
+        return variant.calls >= variant.next_check
+
     def answer(self, call: Call, due: list[Variant]) -> Any:
         """``due``: trusted variants that are to be checked again."""
         lock = _Turn.lock
         if stance() == "fail_on_recompile" and self.has_searched and not (due or call.missed or self.variants.pending):
             raise RuntimeError(f"Detected recompile of {self._region.name} when the stance is 'fail_on_recompile'")
-        may_learn = can_trace() and not is_symbolic_tracing() and stance() != "eager_on_recompile"
-        if not may_learn or (self._context.frozen and not (due or self.variants.pending)):
+        if not _may_learn() or (self._context.frozen and not (due or self.variants.pending)):
             return UNANSWERED
         if not lock.acquire(blocking=False):
             return UNANSWERED
@@ -110,7 +120,11 @@ class Learner:
         except RuntimeError as error:
             if not _OUT_OF_MEMORY.search(str(error)) or before.written_tensors() or self._context.eager_is_too_large:
                 raise
-        undo(before.changes())
+            # Eager's writes are on no list. They are undone only where all can be seen, and all are its own.
+            changes = before.changes()
+            if not before.is_complete or (changes and threading.active_count() > 1):
+                raise
+        undo(changes)
         streams.restore()
         call.has_raised = False
         self._context.eager_is_too_large = self.has_searched = True
@@ -149,18 +163,14 @@ class Learner:
 
     def _observe_first(self, call: Call) -> Any:
         """Eager answers first. Whatever the program sets up on first use then no longer stands in the trace."""
-        arguments = Snapshot([value for value in (*call.args, *call.kwargs.values()) if not callable(value)])
+        given = call.args, call.kwargs
+        arguments = Snapshot([given], enters_callables=False)
         answer, block_call = watch_for_blocks(call, self._context.layers.blocks_near(call.parts))
         if block_call is not None:
             self.has_searched = True
             self._give_way(call, block_call)
             return answer
-        changes = arguments.changes()
-        undo(changes)
-        try:
-            outcome = self._run_search(call)
-        finally:
-            redo(changes)
+        outcome = self._run_search(Call(call.fn, *arguments.as_it_was(given)))
         if isinstance(outcome, Blocked) and outcome.obstacle.cause is not Cause.NOT_A_COMPILE_BUG:
             self._give_way(call, outcome.obstacle, outcome.reasons)
         return answer
@@ -217,6 +227,8 @@ class Learner:
                 self._suspect = checked.mismatch
         elif type(checked.answer) is not NoAnswer:
             self._last_check = self._region.calls
+            variant.calls += 1
+            variant.postpone_next_check()
             self._region.served(variant, call)
         return checked.answer
 

@@ -47,9 +47,13 @@ class Region:
         if self._spot_checks and self.learner.is_spot_check_due():
             due, variants = variants, []
         for variant in variants:
+            if variant.calls >= variant.next_check and self.learner.may_check_again(variant):
+                due.append(variant)
+                continue
             route.append(variant)
             result = variant.call(fn, args, kwargs)
             if type(result) is not NoAnswer:
+                variant.calls += 1
                 if predictor is not None:
                     predictor.served(variant)
                 return result

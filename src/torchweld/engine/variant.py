@@ -1,6 +1,7 @@
 """One compiled form of a region: its guards, what runs before and after its graph, and its standing."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from enum import Enum
 from typing import Any
 
@@ -23,6 +24,9 @@ class NoAnswer(Enum):
 
 UNFIT, UNCHECKED, MISSED = NoAnswer
 
+_FIRST_CHECK_AGAIN = 100
+"""Trust decays: a variant is checked again on this call of its own, and at each tenfold."""
+
 
 class Variant:
     def __init__(self, captured: Captured, attempt: Attempt, graph: GraphCall, compiled: CompiledGraph) -> None:
@@ -37,6 +41,8 @@ class Variant:
         drawn = [name for name, draws in (("random", captured.draws_python_random), ("torch", graph.draws)) if draws]
         self._stages = (*attempt.stages, SavedStreams(*drawn)) if drawn else tuple(attempt.stages)
         self.trusted = False
+        self.calls = 0
+        self.next_check = _FIRST_CHECK_AGAIN
         self.checks = 0
         self.doubts = 0
         """Checks that only lazy set-up in eager could explain."""
@@ -90,6 +96,10 @@ class Variant:
             # The guards have not passed, so this may be another kind of call. If not, eager raises the same.
             return False
 
+    def postpone_next_check(self) -> None:
+        if self.calls >= self.next_check:
+            self.next_check *= 10
+
     def _no_answer(self, signal: Exception) -> NoAnswer:
         if not isinstance(signal, Miss):
             return UNCHECKED if isinstance(signal, Unchecked) else UNFIT
@@ -110,7 +120,7 @@ class Variant:
             call.release()
 
     def trial(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> "CallCheck | NoAnswer":
-        call, check = StagedCall(fn, args, kwargs), CallCheck([fn, args, kwargs])
+        call, check = StagedCall(fn, args, kwargs), CallCheck()
         self.graph.trial = check
         try:
             result = check.trial(lambda: self._rehearse(call, check))
@@ -123,15 +133,20 @@ class Variant:
     def _rehearse(self, call: StagedCall, check: CallCheck) -> Any:
         if not self._enter(call):
             return UNFIT
-        check.takes_over(call.releases)
         check.has_made(value for stage in self._stages for value in stage.made(call))
-        check.will_change(find(call.scope) for find in self._footprint.written)
+        for find, attributes in self._footprint.written:
+            check.will_change(find(call.scope), attributes)
+        for find in self._footprint.read:
+            # No guard holds a path that the trace has only passed along.
+            with suppress(Exception):
+                check.reads(find(call.scope))
         try:
             result = self._run(*call.scope.values())
         except (Miss, Unchecked, Unfit) as signal:
             return self._no_answer(signal)
         for stage in self._stages:
-            check.will_change(stage.writes(call))
+            for target in stage.writes(call):
+                check.will_change(target)
             check.emitted_to += stage.emits_to(call)
             stage.rehearse(call)
         return result

@@ -18,6 +18,10 @@ def draws(operator: Any, args: Any, kwargs: Any) -> bool:
     return not has_dropout or by_name(operator, args, kwargs).get("dropout_p", 0) != 0
 
 
+def is_registered_operator(callee: Any) -> bool:
+    return isinstance(callee, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
+
+
 def by_name(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     names = (argument.name for argument in operator._schema.arguments)
     return {**dict(zip(names, args, strict=False)), **kwargs}

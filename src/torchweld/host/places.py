@@ -53,6 +53,10 @@ def is_infrastructure(file: str) -> bool:
     return file.startswith(_LIBRARY.replace("\\", "/")) and "-packages" not in file
 
 
+def is_installed(file: str) -> bool:
+    return bool(re.search(r"[\\/](site|dist)-packages[\\/]", file))
+
+
 def is_parallel_machinery(file: str) -> bool:
     """The part of torch that shards, replicates and communicates."""
     return is_infrastructure(file) and bool(re.search(r"torch[\\/](distributed[\\/]fsdp|nn[\\/]parallel)[\\/]", file))

@@ -37,6 +37,11 @@ def versions(tensors: Sequence[torch.Tensor]) -> list[int | None]:
         return list(map(version, tensors))
 
 
+def gradient_hooks(tensor: torch.Tensor) -> tuple[Any, Any]:
+    """Each is a dict or None."""
+    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+
+
 def set_version(tensor: torch.Tensor, value: int | None) -> None:
     if value is None or tensor._version == value:
         return

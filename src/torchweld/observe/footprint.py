@@ -1,13 +1,19 @@
-"""What a trace says that its calls will write."""
+"""The objects that a trace has read, and those that its calls will write."""
 
 from torchweld.host.cursor import Cursor
 from torchweld.host.hooks import Listener
-from torchweld.host.values import Recipe
+from torchweld.host.values import Recipe, Value
 
 
 class Footprint(Listener):
     def __init__(self) -> None:
-        self.written: list[Recipe] = []
+        self.written: list[tuple[Recipe, set[str]]] = []
+        """How to find each object, and which of its attributes are assigned."""
+        self.read: list[Recipe] = []
+
+    def attribute(self, cursor: Cursor, receiver: Value, name: str) -> Value | None:
+        return cursor.inherited_after_assignment(receiver, name)
 
     def finish(self, cursor: Cursor) -> None:
-        self.written = [recipe for _, recipe in cursor.changed_objects()]
+        self.written = [(recipe, cursor.assigned_names(found)) for found, recipe in cursor.changed_objects()]
+        self.read = cursor.read_objects()

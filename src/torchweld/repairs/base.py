@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+import torch
 from torch.fx import GraphModule
 
 from torchweld.causes import Cause, Finding
 from torchweld.host.cursor import Cursor, Declined
 from torchweld.host.hooks import Listener
+from torchweld.host.isolation import active_autocast
 from torchweld.host.places import Frame, users_frame
 from torchweld.host.values import Value
 from torchweld.observe.footprint import Footprint
@@ -111,6 +113,8 @@ class Attempt:
     """The names of the integer attributes in which otherwise equal layers differ."""
     blocks: frozenset[int] = frozenset()
     """The ids of the modules that are to be compiled by themselves."""
+    modes: tuple[Any, ...] = field(default_factory=lambda: (torch.is_grad_enabled(), active_autocast()))
+    """Grad mode and autocast at the start of the call."""
     take_backs: list[Callable[[], None]] = field(default_factory=list)
     """Each undoes draws that were made while tracing."""
     read_outside: set[int] = field(default_factory=set)

@@ -3,23 +3,21 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
-
-import torch
 
 from torchweld.causes import Cause
 from torchweld.host.cursor import Cursor, Declined
-from torchweld.host.tensors import flatten, storage_key
-from torchweld.host.values import HOISTED, Recipe, Value
-from torchweld.observe.rehearsal import Rehearsal, rehearse
-from torchweld.observe.snapshot import Snapshot, is_generator, undo
-from torchweld.observe.streams import RandomState
+from torchweld.host.places import is_infrastructure, is_installed
+from torchweld.host.values import Value
 from torchweld.plan.entry import Entry
 from torchweld.repairs import context_variables
 from torchweld.repairs.base import Attempt, Obstacle, Repair, in_backward, where
-from torchweld.repairs.draws import Chance, is_global_draw
-from torchweld.repairs.stages import Stage, StagedCall
+from torchweld.repairs.draws import Chance, is_left_to_dynamo, uses_a_generator
+from torchweld.repairs.moving import move
+from torchweld.repairs.stages import Lookup, Stage, StagedCall
 from torchweld.repairs.twins import entry_for, mentions_tensors, pieces_round
+from torchweld.source.pieces import STATEMENTS
 
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _STAYS_SET = "a context variable stays set after the call"
@@ -38,22 +36,6 @@ class HeldLock(Stage):
         return True
 
 
-class Hoisted(Stage):
-    def __init__(self, piece: Any, recipes: list[Recipe], streams: tuple[str, ...], position: int, fresh: bool) -> None:
-        self._piece, self._recipes = piece, recipes
-        self._streams, self._position, self._fresh = streams, position, fresh
-
-    def enter(self, call: StagedCall) -> bool:
-        given = [recipe(call.scope) for recipe in self._recipes]
-        own = Snapshot(filter(is_generator, given))
-        call.take_backs += [RandomState(self._streams).restore, lambda: undo(own.changes())]
-        call.scope[HOISTED].append(self._piece(*given))
-        return True
-
-    def made(self, call: StagedCall) -> list[Any]:
-        return [call.scope[HOISTED][self._position]] if self._fresh else []
-
-
 class Hoist(Repair):
     name = "hoist"
 
@@ -70,58 +52,68 @@ class Hoist(Repair):
                     yield entry_for(cls.name, obstacle, definition, candidate)
 
     def replace_piece(self, cursor: Cursor, entry: Entry, piece: Callable[..., Any], inputs: list[Value]) -> Value:
-        context_variables.require_none_set(self.attempt)
-        recipes = [cursor.recipe(value) for value in inputs]
-        given = [recipe(cursor.scope) for recipe in recipes]
-        if cursor.changes(Snapshot(given).ids()):
-            raise Declined("it reads state that the call has changed before")
-        generators = [value for value in given if is_generator(value)]
-        rehearsal = rehearse(piece, given, foreign=False, generators=generators, keep_draws=True)
-        self.attempt.take_backs.append(lambda: undo(rehearsal.drawn))
-        self._vet(cursor, rehearsal)
-        self.attempt.read_outside.update(rehearsal.reached.ids())
-        is_drawn = bool(rehearsal.streams or rehearsal.drawn)
-        old_memory = {storage_key(tensor) for tensor, _ in rehearsal.reached.tensors}
-        fresh = bool(rehearsal.operators) and old_memory.isdisjoint(map(storage_key, _tensors_of(rehearsal.result)))
-        self.attempt.stages.append(Hoisted(piece, recipes, rehearsal.streams, len(cursor.scope[HOISTED]), fresh))
+        if entry.get("form") != STATEMENTS and not entry.get("draw") and cursor.result_is_unused:
+            raise Declined("its result is dropped, so it is there for its effect")
+        moved, found = move(self.attempt, cursor, piece, inputs)
+        is_drawn = bool(moved.streams)
         fallback = "Python draws a random number" if is_drawn else "Dynamo cannot trace this code"
         frame, message = self.explain(cursor, entry, fallback)
         self.attempt.record(entry, frame, message, "runs it before the graph on every call, and passes its result in")
-        self.attempt.witness("hoist", entry, cursor, result=type(rehearsal.result), draws=is_drawn)
-        result = cursor.hoisted_input(rehearsal.result, varying=is_drawn)
+        self.attempt.witness("hoist", entry, cursor, result=type(found), draws=is_drawn)
+        result = cursor.hoisted_input(found, varying=is_drawn)
         if is_drawn:
-            self._chance.add(cursor, result, lambda: piece(*given), generators)
+            self._chance.add(cursor, result, partial(moved.redrawn, cursor.scope))
         return result
-
-    def _vet(self, cursor: Cursor, rehearsal: Rehearsal) -> None:
-        if cursor.changes(rehearsal.reached.ids()) or cursor.changes(rehearsal.namespaces):
-            raise Declined("it reads state that the call has changed before")
-        if (rehearsal.streams or rehearsal.drawn) and cursor.in_subgraph:
-            raise Declined("it draws random numbers where they may be drawn again")
-        if cursor.draws_from(rehearsal.streams) or set(rehearsal.streams) & self.attempt.sealed_streams:
-            raise Declined("it would draw random numbers ahead of earlier draws")
-        if any(tensor.grad_fn for tensor in _tensors_of(rehearsal.result)):
-            raise Declined("its result is part of the computation of gradients")
-        if any(cursor.writes_to(tensor) for tensor, _ in rehearsal.reached.tensors):
-            raise Declined("it can read a tensor that the graph has changed")
 
     def call(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
         """Hoisting every draw keeps them in order, which Dynamo's own replay of some of them would not."""
+        if cursor.is_method(callee) and cursor.is_outside_generator(receiver := cursor.receiver(callee)):
+            return self._draw(cursor, _call_method, [receiver, cursor.wrap(cursor.name_of(callee))], args, kwargs)
+        if _is_the_users(cursor.cached_function(callee)):
+            return self._cached(cursor, callee, args, kwargs)
         function = cursor.peek(callee)
-        if not is_global_draw(function) or cursor.in_subgraph or not self.attempt.may(self.name, where(cursor)[1]):
+        if not uses_a_generator(function):
             return None
-        entry = Entry.of(self.name, Cause.UNTRACEABLE_PYTHON, where(cursor)[1], draw=True)
-        given, before = [cursor.wrap(tuple(args)), cursor.wrap(kwargs)], RandomState()
         try:
-            return self.replace_piece(cursor, entry, lambda values, named: function(*values, **named), given)
+            return self._draw(cursor, _call, [callee], args, kwargs)
         except Declined:
-            before.restore()
-            return None
+            if is_left_to_dynamo(function):
+                return None
+            raise
+
+    def _draw(
+        self,
+        cursor: Cursor,
+        piece: Callable[..., Any],
+        callee: list[Value],
+        args: list[Value],
+        kwargs: dict[str, Value],
+    ) -> Value:
+        site = where(cursor)[1]
+        if cursor.in_subgraph or not self.attempt.may(self.name, site):
+            raise Declined("Python draws a random number")
+        entry = Entry.of(self.name, Cause.UNTRACEABLE_PYTHON, site, draw=True)
+        return self.replace_piece(cursor, entry, piece, [*callee, cursor.wrap(tuple(args)), cursor.wrap(kwargs)])
+
+    def _cached(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
+        """Dynamo would trace the function as if it had no cache, and so compute anew what eager remembers."""
+        frame, site = where(cursor)
+        inputs = [callee, cursor.wrap(tuple(args)), cursor.wrap(kwargs)]
+        if not self.attempt.may(self.name, site):
+            raise Declined("a cached function is called")
+        found = move(self.attempt, cursor, _call, inputs)[1]
+        entry = Entry.of(self.name, Cause.UNTRACEABLE_PYTHON, site, cached=True)
+        self.attempt.record(
+            entry, frame, "a cached function is called", "asks its cache before the graph, on every call"
+        )
+        return cursor.hoisted_input(found)
 
     def relies_on(self, cursor: Cursor, expression: Any) -> None:
         self._chance.relies_on(expression)
 
     def attribute(self, cursor: Cursor, receiver: Value, name: str) -> Value | None:
+        if _is_unguarded(owner := cursor.peek(receiver), name) and name not in cursor.assigned_names(owner):
+            return self._look_up(cursor, receiver, name)
         if name not in ("set", "get", "reset") or not self.attempt.may(self.name):
             return None
         method = context_variables.method_of(self.attempt, cursor, receiver, name)
@@ -130,6 +122,14 @@ class Hoist(Repair):
             entry = Entry.of(self.name, Cause.UNTRACEABLE_PYTHON, site, variable=True)
             self.attempt.record(entry, frame, "a context variable is set", "follows its value while tracing")
         return method
+
+    def _look_up(self, cursor: Cursor, owner: Value, name: str) -> Value | None:
+        try:
+            find = cursor.recipe(owner)
+        except Declined:
+            return None
+        self.attempt.stages.append(Lookup(lambda scope: vars(find(scope))[name]))
+        return cursor.hoisted_input(vars(cursor.peek(owner))[name])
 
     def finish(self, cursor: Cursor) -> None:
         if any(self.attempt.variables_set.values()):
@@ -153,5 +153,20 @@ class Hoist(Repair):
         return cursor.call(contextlib.nullcontext, True)
 
 
-def _tensors_of(result: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in flatten(result)[0] if isinstance(leaf, torch.Tensor)]
+def _is_unguarded(owner: Any, name: str) -> bool:
+    """Dynamo's guards on a dict stop early where it is empty, and so never reach its attributes."""
+    return issubclass(type(owner), dict) and not dict.__len__(owner) and name in getattr(owner, "__dict__", ())
+
+
+def _is_the_users(cached: Any) -> bool:
+    """A library's cached helpers are written to be traced, and asking each of them would slow every call."""
+    code = getattr(getattr(cached, "__wrapped__", None), "__code__", None)
+    return code is not None and not is_installed(code.co_filename) and not is_infrastructure(code.co_filename)
+
+
+def _call(function: Any, args: Any, kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def _call_method(receiver: Any, name: str, args: Any, kwargs: Any) -> Any:
+    return getattr(receiver, name)(*args, **kwargs)

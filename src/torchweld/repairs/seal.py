@@ -15,10 +15,12 @@ from torchweld.host.cursor import Cursor, Declined, Hopeless
 from torchweld.host.tensors import unflatten
 from torchweld.host.values import Value
 from torchweld.plan.entry import Entry
+from torchweld.purity.reading import Stale
 from torchweld.repairs import context_variables
 from torchweld.repairs.base import Attempt, Obstacle, Repair, in_backward
+from torchweld.repairs.moving import stale_now
 from torchweld.repairs.sealing import filling, operators, shape_rules
-from torchweld.repairs.sealing.body import Builder, SealedBody, layout_of, sizes_of
+from torchweld.repairs.sealing.body import Builder, SealedBody, layout_of, sizes_of, take_apart
 from torchweld.repairs.sealing.probe import Probe, probe
 from torchweld.repairs.stages import SavedStreams
 from torchweld.repairs.twins import entry_for, pieces_round
@@ -48,7 +50,7 @@ class Seal(Repair):
     def __init__(self, attempt: Attempt) -> None:
         super().__init__(attempt)
         self._calls: Counter[Entry] = Counter()
-        self._reached: set[int] = set()
+        self._bodies: list[SealedBody] = []
         self._probes: list[Probe] = []
         self._keys = operators.Keys()
 
@@ -89,47 +91,44 @@ class Seal(Repair):
             seen.leaves,
             samples,
             autocast,
+            seen.streams,
+            seen.bindings,
+            in_backward(cursor),
         )
-        self.attempt.sealed_operators += max(seen.rehearsal.operators, 1)
-        self.attempt.stages.append(_Sealed(*seen.rehearsal.streams))
-        self.attempt.sealed_streams.update(seen.rehearsal.streams)
+        self.attempt.sealed_operators += max(seen.operators, 1)
+        self.attempt.stages.append(_Sealed(*seen.streams))
+        self.attempt.sealed_streams.update(seen.streams)
         frame, message = self.explain(cursor, entry, "Dynamo cannot see into this code")
         action = "runs it as one opaque operator inside the graph, and checks its results' shapes on every call"
         self.attempt.record(entry, frame, message, action, _UNCHECKED)
         facts = arguments.described(inputs, tensors, numbers)
         self.attempt.witness("seal", entry, cursor, body=body, wanted=wanted, **facts)
-        if self._fill(cursor, body, arguments, tensors, numbers):
+        if self._fill(cursor, body, arguments, tensors):
             return cursor.wrap(None)
-        return self._call_operator(cursor, body, arguments, rules, seen)
+        return self._call_operator(cursor, body, arguments, rules, seen.outputs)
 
-    def _fill(
-        self, cursor: Cursor, body: SealedBody, arguments: "_Arguments", tensors: list[torch.Tensor], numbers: list[int]
-    ) -> bool:
+    def _fill(self, cursor: Cursor, body: SealedBody, arguments: "_Arguments", tensors: list[torch.Tensor]) -> bool:
         """Call the piece in the form that returns what it fills, where it has one and may be part of training."""
         filled = list(itertools.compress(range(len(tensors)), body.signature.written))
         targets, unwanted = [arguments.tensors[at] for at in filled], [False] * len(tensors)
         are_fresh = all(cursor.is_uninitialized(target) and not cursor.writes_so_far(target) for target in targets)
         if not (filled and are_fresh and body.gives_nothing and (torch.is_grad_enabled() or cursor.in_subgraph)):
             return False
-        piece = filling.returning(body.piece, body.builders, filled)
-        try:
-            seen = cursor.oracle.run(lambda: probe(piece, filling.AS_GIVEN, tensors, numbers, unwanted))
-        except Declined:
-            return False
-        layouts, rules = tuple(map(layout_of, seen.outputs)), filling.rules_for(tensors, filled)
-        signature = replace(body.signature, written=tuple(unwanted), results=layouts)
-        form = {"piece": piece, "builders": filling.AS_GIVEN, "structure": seen.structure, "leaves": seen.leaves}
-        returning = replace(body, signature=signature, samples=[], **form)  # type: ignore[arg-type]
-        results = cursor.items(self._call_operator(cursor, returning, arguments, rules, seen))
+        outputs = [torch.empty_like(tensors[at]) for at in filled]
+        structure, leaves, _ = take_apart(outputs, ())
+        signature = replace(body.signature, written=tuple(unwanted), results=tuple(map(layout_of, outputs)))
+        returning = replace(body, signature=signature, samples=[], structure=structure, leaves=leaves, filled=filled)
+        rules = filling.rules_for(tensors, filled)
+        results = cursor.items(self._call_operator(cursor, returning, arguments, rules, outputs))
         for target, result in zip(targets, results, strict=True):
             cursor.method(target, "copy_", result)
         return True
 
     def _vet(self, cursor: Cursor, seen: Probe, takes_tensors: bool) -> None:
-        draws = seen.rehearsal.streams
-        if seen.rehearsal.operators > _MOST_HIDDEN_OPERATORS:
+        draws = seen.streams
+        if seen.operators > _MOST_HIDDEN_OPERATORS:
             raise Hopeless("it holds too many operators that could be compiled")
-        if seen.rehearsal.branched_on_a_tensor:
+        if seen.branched_on_a_tensor:
             raise Hopeless("a tensor's value picks its path, and another path may write what this one does not")
         if not (takes_tensors or draws) or not (seen.outputs or any(seen.written)):
             raise Declined("it is not a computation on tensors")
@@ -137,9 +136,11 @@ class Seal(Repair):
             raise Declined("its random draws could not be kept in order")
         if any(output.requires_grad for output in seen.outputs) and (draws or any(seen.written) or in_backward(cursor)):
             raise Declined("its gradient cannot be found by running it again")
-        self._reached.update(seen.rehearsal.reached.ids(), seen.rehearsal.namespaces)
-        self.attempt.read_outside.update(seen.rehearsal.reached.ids())
-        # An id means something only while its object lives.
+        if any(output.requires_grad for output in seen.outputs) and (seen.reads_data or not seen.has_one_path):
+            raise Declined("backward would run it again, when what it reads may have changed")
+        if in_backward(cursor) and not seen.has_one_path:
+            raise Declined("another of its paths may have an effect, which a check's backward would repeat")
+        self.attempt.read_outside.update(map(id, seen.reached))
         self._probes.append(seen)
 
     def _signature(
@@ -160,14 +161,15 @@ class Seal(Repair):
             results=tuple(layouts),
             has_status=self.attempt.speculation.status is not None,
             has_numbers=bool(arguments.symbols),
-            random=bool(seen.rehearsal.streams),
+            random=bool(seen.streams),
             wants_gradient=tuple(wanted) if differentiable else (),
         )
 
     def _call_operator(
-        self, cursor: Cursor, body: SealedBody, arguments: "_Arguments", rules: list[Any], seen: Probe
+        self, cursor: Cursor, body: SealedBody, arguments: "_Arguments", rules: list[Any], examples: list[Any]
     ) -> Value:
         signature = body.signature
+        self._bodies.append(body)
         given: list[Any] = [
             cursor.method(t, "detach") if cursor.example(t).requires_grad and not signature.wants_gradient else t
             for t in arguments.tensors
@@ -177,8 +179,8 @@ class Seal(Repair):
             features = arguments.traced_features()
             given.append([0 if rule is None else shape_rules.apply(rule, features, cursor.call) for rule in rules])
         result = cursor.call(operators.operator_for(signature), *given, self._keys.key_for(body))
-        returned = [] if not seen.outputs else [result] if len(seen.outputs) == 1 else cursor.items(result)
-        outputs = zip(returned, seen.outputs, strict=True)
+        returned = [] if not examples else [result] if len(examples) == 1 else cursor.items(result)
+        outputs = zip(returned, examples, strict=True)
         parts = []
         for leaf in body.leaves:
             if leaf.kind in ("input", "constant"):
@@ -195,9 +197,15 @@ class Seal(Repair):
 
     def finish(self, cursor: Cursor) -> None:
         """Sealed code runs before Dynamo writes Python state back."""
-        if cursor.changes(self._reached):
-            self.attempt.declined = list(self._calls)[-1], "it reads state that the call changes"
-            raise Declined(self.attempt.declined[1])
+        stale = stale_now(self.attempt, cursor) if self._probes else Stale()
+        for seen in self._probes:
+            if not (
+                stale.objects.isdisjoint(map(id, seen.reached)) and stale.global_names.isdisjoint(seen.global_names)
+            ):
+                self.attempt.declined = list(self._calls)[-1], "it reads state that the call changes"
+                raise Declined(self.attempt.declined[1])
+        for body in self._bodies if stale != Stale() else ():
+            body.stale = stale
 
     def prepare(self, graph: GraphModule) -> None:
         self.attempt.memory.keep_alive += self._keys.use_up()

@@ -10,12 +10,14 @@ from torchweld.observe.streams import RandomState
 class StagedCall:
     """One call on its way through a variant's stages."""
 
-    __slots__ = ("releases", "scope", "take_backs")
+    __slots__ = ("releases", "saved", "scope", "take_backs")
 
     def __init__(self, fn: Any, args: Any, kwargs: Any) -> None:
         self.scope: Scope = {"fn": fn, "args": args, "kwargs": kwargs, "hoisted": [], "deferred": []}
         self.take_backs: list[Callable[[], None]] = []
         """Run, the last first, unless this variant answers the call."""
+        self.saved: set[int] = set()
+        """The ids of the random generators that ``take_backs`` restores."""
         self.releases: list[Callable[[], None]] = []
         """Run, the last first, once the graph has ended, whoever answers."""
 

@@ -3,14 +3,15 @@
 import ast
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from types import CodeType, FunctionType
+from types import CodeType
 from typing import Any
 
-from torchweld.host.cursor import Cursor, Declined, Hopeless
+from torchweld.host.cursor import Cursor, Declined, Hopeless, NotYet
 from torchweld.host.hooks import Listener
 from torchweld.host.places import Frame, is_infrastructure, knows_torch
 from torchweld.host.values import Value
 from torchweld.plan.entry import Entry
+from torchweld.purity.functions import function_of
 from torchweld.repairs.base import Attempt, Obstacle, Repair
 from torchweld.source import names
 from torchweld.source.definition import COMPREHENSIONS, Definition, definition_of
@@ -37,8 +38,8 @@ class Twins(Listener):
         for entry in entries:
             marker = _MARKER.format(len(self._pieces))
             try:
-                piece = twin.cut(Cut(str(entry.get("form")), definition.absolute(entry.get("span"))), marker)
-                self._pieces[marker] = entry, FunctionType(piece, namespace)
+                twin.cut(Cut(str(entry.get("form")), definition.absolute(entry.get("span"))), marker)
+                self._pieces[marker] = entry, function_of(twin.pieces[-1], namespace)
                 if entry is entries[-1]:
                     return twin.code()
             except (CannotCut, SyntaxError, TypeError, IndexError) as error:
@@ -69,6 +70,8 @@ class Twins(Listener):
             result = self._repairs[entry.repair].replace_piece(cursor, entry, piece, args)
             self._attempt.unfinished = None
             return result
+        except NotYet:
+            raise
         except Declined as reason:
             self._attempt.declined, self._attempt.is_hopeless = (entry, str(reason)), isinstance(reason, Hopeless)
             raise

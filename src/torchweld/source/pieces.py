@@ -4,7 +4,7 @@ import ast
 import copy
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import CodeType
 from typing import Any
 
@@ -111,6 +111,8 @@ class Twin:
         if "__class__" in code.co_freevars:
             spell_out_super(self.node)
         self._variables = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+        self.pieces: list[Definition] = []
+        """The syntax of each piece that has been cut."""
 
     def cut(self, cut: Cut, marker: str) -> CodeType:
         """Put a call of ``marker`` in the piece's place, and return the piece as a function of its inputs."""
@@ -191,7 +193,9 @@ class Twin:
 
     def _function(self, parameters: list[str], body: list[ast.stmt], at: ast.AST) -> CodeType:
         node = template(f"def piece({', '.join(parameters)}): BODY", at, BODY=body)[0]
-        return self.definition.build(node, free=()).replace(co_name=self.definition.code.co_name)
+        code = self.definition.build(node, free=()).replace(co_name=self.definition.code.co_name)
+        self.pieces.append(replace(self.definition, node=node, code=code))
+        return code
 
 
 def can_cut(definition: Definition, cut: Cut) -> bool:

@@ -7,6 +7,7 @@ of that graph is the graph check's business.
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -16,16 +17,20 @@ from torchweld.host.graphs import quiet_forward
 from torchweld.host.modes import modes_kept, unobserved
 from torchweld.host.tensors import flatten, plain_tensors, storage_key
 from torchweld.internal import Signal
+from torchweld.observe.copies import Change, Copies, undo
 from torchweld.observe.journal import SavedTensor
-from torchweld.observe.snapshot import Change, Snapshot, undo
+from torchweld.observe.snapshot import Snapshot
 from torchweld.observe.streams import RandomState
+from torchweld.purity.reach import CONTAINERS
 from torchweld.verify.graph_run import stand_ins
 from torchweld.verify.structure import Comparison
 from torchweld.verify.uninitialized import MarkingRun
 
 CHECKED = (
-    "results, their types and aliasing, changed arguments, buffers, Python state and random streams, against eager"
+    "results, their types, strides and aliasing, changed arguments, buffers, .grad and hooks, Python state and random "
+    "streams, against eager"
 )
+_MOST_ITEMS_WATCHED = 4096
 
 
 class CannotTakeBack(Signal):
@@ -40,14 +45,20 @@ class Mismatch:
 
 
 class CallCheck:
-    def __init__(self, roots: Iterable[Any]) -> None:
+    """A trial is undone by the list of what it writes, which the trace has given. No other object is touched."""
+
+    def __init__(self) -> None:
         self.thread = threading.get_ident()
-        self._before = Snapshot(roots)
-        self._locks: list[Any] = []
+        self._listed = Copies()
+        """What the trial will write, to undo it."""
+        self._inputs = Copies()
+        self._before = Copies()
+        """All that the trace has looked at, to see what eager does to it."""
+        self._watched: list[Any] = []
+        self._has_reached_its_writes = False
         self._changes: list[Change] = []
         self._saved: list[SavedTensor] = []
         self._written: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self._targets: list[Any] = []
         self._made: dict[int, Any] = {}
         self._result: Any = None
         self._marks: MarkingRun | None = None
@@ -56,17 +67,19 @@ class CallCheck:
         self.inputs: Sequence[Any] = ()
         """The graph's inputs in the trial."""
 
-    def takes_over(self, releases: list[Callable[[], None]]) -> None:
-        """Hold the locks until the trial is undone, or it would undo what other threads have done under them."""
-        self._locks, releases[:] = list(releases), []
-        if self._locks:
-            self._before.refresh()
+    def will_change(self, target: Any, attributes: Iterable[str] = ()) -> None:
+        if id(target) in self._made:
+            return
+        if not self._listed.add(target, attributes=attributes):
+            raise CannotTakeBack(f"the call changes a {type(target).__name__}")
+        self._watched.append((target, attributes))
 
-    def will_change(self, objects: Iterable[Any]) -> None:
-        for target in objects:
-            self._targets.append(target)
-            if not self._before.add_written(target):
-                raise CannotTakeBack(f"the call advances a {type(target).__name__}")
+    def reads(self, found: Any) -> None:
+        """A module's globals are left out, since most of what changes them has nothing to do with the call."""
+        is_large = isinstance(found, CONTAINERS) and len(found) > _MOST_ITEMS_WATCHED
+        is_globals = isinstance(found, ModuleType) or (type(found) is dict and "__builtins__" in found)
+        if not (is_large or is_globals or id(found) in self._made):
+            self._watched.append((found, ()))
 
     def has_made(self, values: Iterable[Any]) -> None:
         """What is made anew before the graph is an input of it, but eager makes its own."""
@@ -76,14 +89,19 @@ class CallCheck:
         self, graph: GraphModule, inputs: Sequence[Any], written: Iterable[int], repointed: Iterable[int]
     ) -> Any:
         self.inputs = inputs
-        self._before.add(value for value in inputs if id(value) not in self._made)
+        for value in inputs:
+            if isinstance(value, torch.Tensor) and id(value) not in self._made:
+                self._inputs.add(value)
+                self.reads(value)
         self._saved = [SavedTensor(inputs[position]) for position in written]
         given = stand_ins(inputs)[0]
         self._written = [(inputs[position], given[position]) for position in repointed]
-        if not MarkingRun.is_needed(graph):
-            return quiet_forward(graph)(*given)
-        self._marks = MarkingRun(graph)
-        return self._marks.run(*given)
+        self._marks = MarkingRun(graph) if MarkingRun.is_needed(graph) else None
+        outputs = self._marks.run(*given) if self._marks else quiet_forward(graph)(*given)
+        # Python's writes all follow the graph. What other threads have written meanwhile is not ours to undo.
+        self._listed.refresh()
+        self._has_reached_its_writes = True
+        return outputs
 
     def trial(self, run: Callable[[], Any]) -> Any:
         """Run, remember all that happened, and take it back."""
@@ -96,18 +114,15 @@ class CallCheck:
                 self._written += [(tensor, tensor.detach().clone()) for tensor in shared]
             self._streams = RandomState()
         finally:
-            try:
-                self._take_back()
-                start.restore()
-            finally:
-                while self._locks:
-                    self._locks.pop()()
+            self._take_back()
+            start.restore()
+        for found, attributes in self._watched:
+            self._before.add(found, attributes=attributes)
         return self._result
 
     def _take_back(self) -> None:
-        # Another thread's changes are not ours to undo.
-        ours = Snapshot(self._targets) if threading.active_count() > 1 else None
-        self._changes = [c for c in self._before.changes() if ours is None or _is_ours(c, ours, self._targets)]
+        listed = self._listed.changes() if self._has_reached_its_writes else []
+        self._changes = list({change.key: change for change in (*listed, *self._inputs.changes())}.values())
         undo(self._changes)
         for saved in reversed(self._saved):
             # A result that was written in place keeps its values for the comparison.
@@ -136,15 +151,11 @@ class CallCheck:
                 return Mismatch("eager changes a tensor in place, and the compiled call does not", True)
             ignored = Snapshot(self.emitted_to)
             for change in eagers.values():
-                if change.target not in ignored and (
-                    found := _state_difference(Comparison(Snapshot()), change.before, change.after, change.label)
+                if not ignored.has_copied(change.target) and (
+                    found := _state_difference(Comparison(Copies()), change.before, change.after, change.label)
                 ):
                     return Mismatch(found, True)
         return None
-
-
-def _is_ours(change: Change, reached: Snapshot, targets: list[Any]) -> bool:
-    return change.target in reached or any(change.target is getattr(t, "__dict__", None) for t in targets)
 
 
 def _state_difference(comparison: Comparison, got: Any, want: Any, label: str) -> str | None:

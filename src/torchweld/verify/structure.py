@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from torchweld.host.tensors import storage_key
-from torchweld.observe.snapshot import SLOTS, Snapshot
+from torchweld.observe.copies import SLOTS, Copies
 from torchweld.verify.numerics import tensor_difference
 from torchweld.verify.uninitialized import MarkingRun
 
@@ -18,7 +18,7 @@ from torchweld.verify.uninitialized import MarkingRun
 class Comparison:
     """``before`` holds what existed before the call: such an object must be the very same on both sides."""
 
-    def __init__(self, before: Snapshot, marks: MarkingRun | None = None) -> None:
+    def __init__(self, before: Copies, marks: MarkingRun | None = None) -> None:
         self._before, self._marks = before, marks
         self._old_memory = {storage_key(tensor) for tensor, _ in before.tensors}
         self._memory: dict[tuple[bool, int], int] = {}
@@ -70,11 +70,17 @@ class Comparison:
         if got.requires_grad != want.requires_grad:
             return f"{path} {'requires a' if got.requires_grad else 'has no'} gradient, unlike eager's"
         ours, theirs = storage_key(got), storage_key(want)
+        if got.is_nested or want.is_nested:
+            return self.difference(list(got.unbind()), list(want.unbind()), path)
         if got.numel() and got.layout is torch.strided:
             old = ours in self._old_memory or theirs in self._old_memory
             paired = self._memory.setdefault((True, ours), theirs), self._memory.setdefault((False, theirs), ours)
             if (old and ours != theirs) or paired != (theirs, ours):
                 return f"{path} shares memory with other tensors than in eager"
+            if got.shape == want.shape and want.layout is torch.strided and _steps(got) != _steps(want):
+                return f"{path} has the strides {got.stride()}, and in eager {want.stride()}"
+        if got.requires_grad and got.is_leaf and want.is_leaf and (found := self.difference(got.grad, want.grad, path)):
+            return f"the gradient of {found}"
         return self.values(got, want, path)
 
     def values(self, got: torch.Tensor, want: torch.Tensor, path: str) -> str | None:
@@ -87,6 +93,11 @@ class Comparison:
         if got.dtype.kind not in "biufc":
             return self.difference(got.tolist(), want.tolist(), path)
         return self.values(torch.tensor(got), torch.tensor(want), path)
+
+
+def _steps(tensor: torch.Tensor) -> list[int]:
+    """The stride of a dimension of size 1 is never taken."""
+    return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
 
 
 def _compares_by_value(key: Any) -> bool:

@@ -1,9 +1,9 @@
 """What a repair may see and do at the instruction that Dynamo is tracing."""
 
-from torchweld.host.cursor.declining import Declined, Hopeless
+from torchweld.host.cursor.declining import Declined, Hopeless, NotYet
 from torchweld.host.cursor.recipes import Recipes
 
-__all__ = ["Cursor", "Declined", "Hopeless"]
+__all__ = ["Cursor", "Declined", "Hopeless", "NotYet"]
 
 
 class Cursor(Recipes):

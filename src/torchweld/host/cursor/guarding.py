@@ -3,6 +3,7 @@
 import functools
 import inspect
 from contextlib import suppress
+from types import MethodType
 from typing import Any
 
 from torch._dynamo import guards, source, variables
@@ -41,9 +42,13 @@ class Guarding(Effects):
         if origin is None:
             return self._constant(value)
         found = reader(origin, self._output.global_scope)(self._scope)
-        if hasattr(found, "__self__") and hasattr(found, "__func__"):
-            origin = source.AttrSource(origin, "__self__")
-        guards.install_guard(origin.make_guard(guards.GuardBuilder.ID_MATCH))
+        # A bound method is made anew each time that it is looked up, so its two halves are guarded.
+        if isinstance(found, MethodType):
+            parts = [source.AttrSource(origin, "__self__"), source.AttrSource(origin, "__func__")]
+        else:
+            parts = [origin]
+        for part in parts:
+            guards.install_guard(part.make_guard(guards.GuardBuilder.ID_MATCH))
         return found
 
     def attribute_of(self, origin: Any, name: str, value: Any) -> Value:

@@ -13,6 +13,9 @@ from torchweld.host.cursor import Declined
 from torchweld.host.modes import autograd_enabled, save_modes
 from torchweld.host.tensors import TreeSpec, flatten, storage_key
 from torchweld.plan.entry import Entry
+from torchweld.purity.reading import Stale, Stopped
+from torchweld.repairs.sealing.confinement import ABSENT, Binding, SealedRun
+from torchweld.repairs.sealing.filling import with_fresh_memory
 from torchweld.repairs.sealing.operators import Layout, Signature, empty
 from torchweld.repairs.sealing.shape_rules import Sample
 from torchweld.repairs.speculation import Miss
@@ -48,7 +51,7 @@ def take_apart(result: Any, tensors: Sequence[torch.Tensor]) -> tuple[TreeSpec, 
             outputs.append(part)
         elif numpy and isinstance(part, (numpy.ndarray, numpy.generic)) and part.dtype.kind in "biufc":
             leaves.append(Leaf("array"))
-            outputs.append(torch.from_numpy(numpy.array(part, order="C")))
+            outputs.append(torch.from_numpy(numpy.array(part, order="K")))
         elif type(part) in _NUMBERS:
             leaves.append(Leaf("number", type(part)))
             outputs.append(torch.scalar_tensor(part, dtype=_NUMBERS[type(part)]))
@@ -81,20 +84,49 @@ class SealedBody:
     leaves: list[Leaf]
     samples: list[Sample]
     autocast: tuple[tuple[str, torch.dtype], ...]
+    streams: tuple[str, ...]
+    bindings: list[Binding] | None
+    """While these names stand for what they did, the piece is known to have no effect."""
+    is_in_backward: bool
+    """There nothing can be taken back, so the piece must run as it is, once."""
+    stale: Stale | None = None
+    filled: Sequence[int] = ()
+    """The ``empty`` tensors that the operator makes itself, and returns once the piece has filled them."""
     _usual_form: tuple[Any, ...] = field(default=(), init=False)
     """Of the last result that was looked at in full."""
 
-    def _run(self, tensors: Sequence[torch.Tensor], numbers: Sequence[int]) -> Any:
+    def _call_piece(self, tensors: Sequence[torch.Tensor], numbers: Sequence[int], as_it_is: bool) -> Any:
+        if self.filled:
+            tensors = with_fresh_memory(tensors, self.filled)
         inputs = [build(tensors, numbers) for build in self.builders]
+        if as_it_is or self._is_bound_as_before():
+            result = self.piece(*inputs)
+        else:
+            written = [writes or at in self.filled for at, writes in enumerate(self.signature.written)]
+            try:
+                result = SealedRun(tensors, written, self.streams, self.stale).result_of(self.piece, inputs)
+            except Stopped:
+                raise Miss(self.entry, final=True) from None
+        return [tensors[at] for at in self.filled] if self.filled else result
+
+    def _is_bound_as_before(self) -> bool:
+        if self.bindings is None:
+            return False
+        for namespace, name, value in self.bindings:  # noqa: SIM110  A generator takes twice as long.
+            if namespace.get(name, ABSENT) is not value:
+                return False
+        return True
+
+    def _run(self, tensors: Sequence[torch.Tensor], numbers: Sequence[int], as_it_is: bool) -> Any:
         if not self.autocast:
-            return self.piece(*inputs)
+            return self._call_piece(tensors, numbers, as_it_is)
         # A compiled graph runs with autocast off, its casts being part of it.
         restore = save_modes()
         try:
             for device, dtype in self.autocast:
                 torch.set_autocast_enabled(device, True)
                 torch.set_autocast_dtype(device, dtype)
-            return self.piece(*inputs)
+            return self._call_piece(tensors, numbers, as_it_is)
         finally:
             restore()
 
@@ -105,7 +137,7 @@ class SealedBody:
         if signature.has_status and (status := arguments[count].item()):
             raise Miss(status=status)
         numbers = arguments[count + signature.has_status] if signature.has_numbers else ()
-        result = self._run(tensors, numbers)
+        result = self._run(tensors, numbers, self.is_in_backward)
         if result is None and self.gives_nothing:
             return None
         if type(result) is torch.Tensor and self._gives_one_tensor:
@@ -154,7 +186,7 @@ class SealedBody:
         wanted = self.signature.wants_gradient
         with autograd_enabled():
             tensors = [tensor.detach().requires_grad_(wants) for tensor, wants in zip(tensors, wanted, strict=True)]
-            outputs = take_apart(self._run(tensors, numbers), tensors)[2]
+            outputs = take_apart(self._run(tensors, numbers, as_it_is=True), tensors)[2]
             pairs = [pair for pair in zip(outputs, gradients, strict=True) if pair[0].requires_grad]
             sources = list(itertools.compress(tensors, wanted))
             found = torch.autograd.grad([o for o, _ in pairs], sources, [g for _, g in pairs], materialize_grads=True)

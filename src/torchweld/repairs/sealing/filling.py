@@ -3,26 +3,15 @@
 In a training graph Inductor can run the readers of an ``empty`` buffer ahead of the operator that writes it.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
-from torchweld.repairs.sealing.body import Builder
 from torchweld.repairs.sealing.shape_rules import Feature
 
-AS_GIVEN: list[Builder] = [lambda tensors, numbers: list(tensors), lambda tensors, numbers: numbers]
 
-
-def returning(piece: Callable[..., Any], builders: Sequence[Builder], filled: Sequence[int]) -> Callable[..., Any]:
-    """Its inputs are built by ``AS_GIVEN``."""
-
-    def make_and_fill(tensors: list[torch.Tensor], numbers: Sequence[int]) -> list[torch.Tensor]:
-        tensors = [torch.empty_like(tensor) if at in filled else tensor for at, tensor in enumerate(tensors)]
-        piece(*[build(tensors, numbers) for build in builders])
-        return [tensors[at] for at in filled]
-
-    return make_and_fill
+def with_fresh_memory(tensors: Sequence[torch.Tensor], filled: Sequence[int]) -> list[torch.Tensor]:
+    return [torch.empty_like(tensor) if at in filled else tensor for at, tensor in enumerate(tensors)]
 
 
 def rules_for(tensors: Sequence[torch.Tensor], filled: Sequence[int]) -> list[Feature]:

@@ -8,20 +8,31 @@ import torch
 
 from torchweld.host.cursor import Declined
 from torchweld.host.tensors import TreeSpec, copy_with_layout, storage_key
-from torchweld.observe.rehearsal import Rehearsal, rehearse
-from torchweld.observe.snapshot import Snapshot
+from torchweld.observe.foreign import ForeignWatch
+from torchweld.observe.journal import WriteJournal
+from torchweld.observe.streams import RandomState, random_streams_kept
+from torchweld.purity import reach
+from torchweld.repairs.moving import declining
 from torchweld.repairs.sealing.body import Builder, Leaf, shares_memory, take_apart
-
-_OTHER_TENSOR = "it can reach a tensor that is not among its arguments"
+from torchweld.repairs.sealing.confinement import Binding, RehearsedRun
 
 
 @dataclass(frozen=True)
 class Probe:
-    rehearsal: Rehearsal
     structure: TreeSpec
     leaves: list[Leaf]
     outputs: list[torch.Tensor]
     written: list[bool]
+    streams: tuple[str, ...]
+    """The global random streams that it drew from."""
+    operators: int
+    branched_on_a_tensor: bool
+    reached: list[Any]
+    """The objects from outside that it can read."""
+    global_names: set[str]
+    has_one_path: bool
+    reads_data: bool
+    bindings: list[Binding] | None
 
 
 def probe(
@@ -33,20 +44,32 @@ def probe(
 ) -> Probe:
     def run() -> Probe:
         copies = [copy_with_layout(t).requires_grad_(wants) for t, wants in zip(tensors, wants_gradient, strict=True)]
-        with torch.set_grad_enabled(any(wants_gradient)):
-            inputs = [build(copies, numbers) for build in builders]
-            # Native code could write to such a tensor through a pointer, where no journal sees it.
-            if any(all(tensor is not copy for copy in copies) for tensor, _ in Snapshot(inputs).tensors):
-                raise Declined(_OTHER_TENSOR)
-            rehearsal = rehearse(piece, inputs, foreign=True, scratch=copies)
-        structure, leaves, outputs = take_apart(rehearsal.result, copies)
+        watch, journal = ForeignWatch(copies), WriteJournal()
+        rehearsed = RehearsedRun(copies, watch.call)
+        with torch.set_grad_enabled(any(wants_gradient)), random_streams_kept() as before, declining(), journal:
+            result = rehearsed.result_of(piece, [build(copies, numbers) for build in builders])
+            streams = before.differs_from(RandomState())
+        found = reach.with_contents(rehearsed.found) or rehearsed.found
+        given = {storage_key(copy) for copy in copies}
+        if any(isinstance(value, torch.Tensor) and storage_key(value) not in given for value in found):
+            raise Declined("it can reach a tensor that is not among its arguments")
+        structure, leaves, outputs = take_apart(result, copies)
         if shares_memory(outputs, copies):
             raise Declined("its result is a view of an argument")
-        given = {storage_key(copy) for copy in copies}
-        if any(storage_key(tensor) not in given for tensor, _ in rehearsal.reached.tensors):
-            raise Declined(_OTHER_TENSOR)
-        written = [not _identical(copy, tensor) for copy, tensor in zip(copies, tensors, strict=True)]
-        return Probe(rehearsal, structure, leaves, outputs, written)
+        return Probe(
+            structure,
+            leaves,
+            outputs,
+            written=[not _identical(copy, tensor) for copy, tensor in zip(copies, tensors, strict=True)],
+            streams=streams,
+            operators=journal.operators,
+            branched_on_a_tensor=journal.read_a_truth_value,
+            reached=[*found, *(part for value in found for part in reach.holders_of_attributes(value)), *watch.reached],
+            global_names=rehearsed.global_names,
+            has_one_path=rehearsed.has_one_path,
+            reads_data=rehearsed.reads_data,
+            bindings=rehearsed.bindings,
+        )
 
     first, second = run(), run()
     if {t.data_ptr() for t in first.outputs if t.numel()} & {t.data_ptr() for t in second.outputs}:
