@@ -75,6 +75,10 @@ def test_the_default_limits_describe_a_whole_program(summary):
         ("[]", "'format' is missing"),
         ('{"format": 2}', "format 2"),
         ('{"format": 1, "programs": {"f": {"graphs_per_call": "1"}}}', "'graphs_per_call' must be"),
+        *[
+            (f'{{"format": 1, "programs": {{"f": {{"graphs_per_call": 1, "compiled_share": {share}}}}}}}', "finite")
+            for share in ("NaN", "Infinity", "-Infinity", "1e999")
+        ],
     ],
 )
 def test_a_bad_baseline_names_its_file_and_cause(tmp_path, content, cause):

@@ -3,10 +3,8 @@
 import re
 from typing import Any
 
-import tomlkit
-from tomlkit.exceptions import TOMLKitError
-
 from torchweld.errors import PlanError
+from torchweld.plan import toml
 from torchweld.plan.entry import Entry, Parameter, Site
 
 FORMAT = 1
@@ -41,10 +39,8 @@ def read_programs(text: str) -> Programs:
 
 def _parse(text: str) -> dict[str, Any]:
     try:
-        return tomlkit.parse(text).unwrap()
-    except RecursionError:
-        raise PlanError("its values are nested too deeply") from None
-    except (TOMLKitError, ValueError) as error:
+        return toml.parse(text)
+    except toml.TomlError as error:
         if conflict := re.search(r"^<<<<<<< ", text, re.MULTILINE):
             line = text.count("\n", 0, conflict.start()) + 1
             raise PlanError(f"line {line} starts an unresolved merge conflict") from None

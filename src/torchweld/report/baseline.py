@@ -1,6 +1,7 @@
 """What a project has accepted about its compiled programs, and what has got worse since."""
 
 import json
+import math
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -139,4 +140,7 @@ def _field(table: Any, key: str, *kinds: type) -> Any:
         raise ValueError(f"{key!r} is missing from {table!r:.80}")
     if type(table[key]) not in kinds:
         raise ValueError(f"{key!r} must be of type {kinds[0].__name__}, not {table[key]!r:.60}")
+    # Every comparison with NaN is false, so such a limit would let anything pass.
+    if type(table[key]) is float and not math.isfinite(table[key]):
+        raise ValueError(f"{key!r} must be a finite number, not {table[key]}")
     return table[key]
