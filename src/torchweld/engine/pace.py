@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from torchweld.host.backends import Backend
 from torchweld.host.modes import after_backward, saves_elsewhere
@@ -31,13 +32,15 @@ class Kind(NamedTuple):
 
 
 def kind_of(args: Any, kwargs: Any) -> Kind | None:
-    """None under a checkpoint, whose recomputation must take the route of its forward."""
-    has_gradients = torch.is_grad_enabled()
-    return None if has_gradients and saves_elsewhere() else Kind(sizes_of(args, kwargs), has_gradients)
+    """None under a checkpoint, whose recomputation must take the route of its forward, and for nested tensors."""
+    has_gradients, sizes = torch.is_grad_enabled(), sizes_of(args, kwargs)
+    return None if None in sizes or (has_gradients and saves_elsewhere()) else Kind(sizes, has_gradients)
 
 
 def sizes_of(args: Any, kwargs: Any) -> tuple[Any, ...]:
-    return tuple([value.shape for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)])
+    """None stands for a tensor that has no shape."""
+    tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
+    return tuple([None if is_lazy(tensor) or tensor.is_nested else tensor.shape for tensor in tensors])
 
 
 def now() -> float:

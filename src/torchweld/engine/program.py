@@ -18,21 +18,28 @@ from torchweld.engine.settings import Settings
 from torchweld.engine.summary import RegionSummary, Summary
 from torchweld.engine.variant import Variant
 from torchweld.host import profiling
-from torchweld.host.modes import set_frame_hook, wants_eager
+from torchweld.host.backends import Backend
+from torchweld.host.modes import forced_backend, has_global_hooks, set_frame_hook, wants_eager
 from torchweld.plan.choices import FREEZING
 from torchweld.plan.file import PlanFile
 
 _MAY_COST_TIME = {"assume", "contain", "fence", "hoist", "restructure", "seal"}
 
 
+def is_switched_off() -> bool:
+    return os.environ.get("TORCHWELD_DISABLE", "0") not in ("", "0")
+
+
 class Program:
     def __init__(self, name: str, settings: Settings) -> None:
         self.settings, self.name = settings, name
-        self.disabled = settings.disabled or os.environ.get("TORCHWELD_DISABLE", "0") not in ("", "0")
+        self.disabled = settings.disabled or is_switched_off()
         plan = PlanFile(settings.plan) if settings.plan is not None and not self.disabled else None
         self._ledger = Ledger(settings.name or name, plan)
         self._choices = tuning.chosen_in(self._ledger.entries_for(name))
         self._eager_calls = 0
+        self._forced: list[Program] = []
+        """One for each backend that a stance has forced."""
         self.detour: Callable[[Callable[..., Any], Any, Any], Any] | None = None
         """Takes the calls while something about them is being watched, and passes them on with ``direct``."""
         self._start()
@@ -61,6 +68,8 @@ class Program:
     def call(self, fn: Callable[..., Any], args: Any, kwargs: Any, direct: bool = False) -> Any:
         if self.disabled or wants_eager():
             return fn(*args, **kwargs)
+        if (backend := forced_backend()) is not None and backend != self.settings.backend.target:
+            return self._with_forced_backend(backend, fn, args, kwargs)
         if self.detour is not None and not direct:
             return self.detour(fn, args, kwargs)
         context = self.context
@@ -84,6 +93,16 @@ class Program:
         else:
             self._race_at = context.calls + pace.STEADY_CALLS_FIRST
         return result
+
+    def _with_forced_backend(self, backend: Any, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """The variants for a forced backend are kept apart, so that ours serve again when the stance ends."""
+        program = next((known for known in self._forced if known.settings.backend.target == backend), None)
+        if program is None:
+            forced = Backend(backend, dynamic=self.settings.backend.dynamic)
+            self._forced.append(program := Program(self.name, replace(self.settings, backend=forced, plan=None)))
+            self._ledger.notes[f"a stance forced the backend {forced.name}; those calls are not counted here"] = None
+        program.context.frozen = self.context.frozen
+        return program.call(fn, args, kwargs)
 
     def _with_fixed_weights(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._weights = self._weights or tuning.FixedWeights(models_near((fn, args, kwargs)))
@@ -144,6 +163,9 @@ class Program:
     def freeze(self) -> None:
         self.context.frozen = True
 
+    def has_run_out_of_variants(self) -> bool:
+        return bool(self.context.fenced_recompiles) or len(self._root.trusted) >= self.context.most_variants
+
     def variants(self) -> list[Variant]:
         return [variant for region in self._fences.regions for variant in region.learner.variants.all()]
 
@@ -180,6 +202,7 @@ class Program:
             notes=[
                 *ledger.notes,
                 *[f"tuned: {', '.join(self._choices)}"] * bool(self._choices),
+                *["calls run eager while a global module hook is registered"] * has_global_hooks(),
                 *["compiling is switched off"] * self.disabled,
             ],
         )

@@ -3,7 +3,6 @@
 import logging
 import re
 import traceback
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -13,18 +12,11 @@ import torch
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
 
-from torchweld.host.isolation import modes_kept, warnings_held
+from torchweld.host.isolation import modes_kept
 from torchweld.host.shape_state import ShapeState
+from torchweld.host.warnings_scope import HeldWarning, pass_on, torch_logs_held, warnings_held
 
 _BACKWARD_PLANNERS = ("graph_compile", "jit_compile_runtime_wrappers")
-# These log an error before they raise it.
-_NOISY_LOGGERS = (
-    "torch._subclasses.fake_tensor",
-    "torch._inductor.graph",
-    "torch._inductor.scheduler",
-    "torch.fx.experimental.recording",
-    "torch.fx.experimental.symbolic_shapes",
-)
 
 
 def is_dynamo_signal(error: BaseException) -> bool:
@@ -63,7 +55,7 @@ def frames(error: BaseException) -> list[traceback.FrameSummary]:
 class Attempt:
     kept: bool = False
     """Set it to leave the compile's guards in place and to show what it warned of."""
-    warnings: list[tuple[Any, ...]] = field(default_factory=list)
+    warnings: list[HeldWarning] = field(default_factory=list)
 
 
 @contextmanager
@@ -71,26 +63,15 @@ def attempt() -> Iterator[Attempt]:
     """One try at compiling, which starts from clean fake tensors and leaves nothing behind unless it is kept."""
     outcome = Attempt()
     records: list[logging.LogRecord] = []
-
-    def hold(record: logging.LogRecord) -> bool:
-        if record.levelno >= logging.WARNING:
-            records.append(record)
-        return record.levelno < logging.WARNING
-
     with ExitStack() as stack:
         stack.enter_context(modes_kept())
         stack.enter_context(warnings_held(outcome.warnings))
-        for logger in map(logging.getLogger, _NOISY_LOGGERS):
-            logger.addFilter(hold)
-            stack.callback(logger.removeFilter, hold)
+        stack.enter_context(torch_logs_held(records))
         stack.enter_context(_clean_trace(outcome))
         stack.enter_context(_no_donated_buffers())
         yield outcome
     if outcome.kept:
-        for details in outcome.warnings:
-            warnings.showwarning(*details)
-        for record in records:
-            logging.getLogger(record.name).handle(record)
+        pass_on(outcome.warnings, records)
 
 
 @contextmanager

@@ -72,6 +72,12 @@ class Backend:
             raise TypeError(f"the backend returned {type(compiled).__name__}, which is not callable")
         return compiled
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Backend) and self.__reduce__() == other.__reduce__()
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.mode, self.dynamic))
+
     def __repr__(self) -> str:
         return f"Backend({self.name!r})"
 

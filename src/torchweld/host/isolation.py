@@ -1,13 +1,12 @@
 """Running real tensors in the middle of a compile, or of the user's call, without disturbing either."""
 
-import threading
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
+
+from torchweld.host.warnings_scope import warnings_ignored
 
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu")
 
@@ -24,7 +23,7 @@ def isolated() -> Iterator[None]:
         stack.enter_context(_own_metrics())
         stack.enter_context(_disable_current_modes())
         stack.enter_context(modes_kept())
-        stack.enter_context(warnings_held([]))
+        stack.enter_context(warnings_ignored())
         torch.set_autocast_cache_enabled(False)
         # A graph that leaves its outermost autocast block would otherwise empty the cache.
         torch.autocast_increment_nesting()
@@ -63,25 +62,6 @@ def modes_kept() -> Iterator[None]:
         for kind, enabled, dtype in autocast:
             torch.set_autocast_enabled(kind, enabled)
             torch.set_autocast_dtype(kind, dtype)
-
-
-@contextmanager
-def warnings_held(held: list[tuple[Any, ...]]) -> Iterator[None]:
-    """Unlike ``catch_warnings``, this spares other threads and does not make Python forget what it has shown."""
-    show, thread = warnings.showwarning, threading.get_ident()
-
-    def hold(*details: Any, **named: Any) -> None:
-        if threading.get_ident() == thread:
-            held.append(details)
-        else:
-            show(*details, **named)
-
-    warnings.showwarning = hold
-    try:
-        yield
-    finally:
-        if warnings.showwarning is hold:
-            warnings.showwarning = show
 
 
 def active_autocast() -> tuple[tuple[str, torch.dtype], ...]:

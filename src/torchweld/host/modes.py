@@ -11,6 +11,8 @@ import torch.utils.checkpoint
 from torch._dynamo import eval_frame
 from torch.nn.modules import module as modules
 
+from torchweld.host.hooks import patched
+
 set_frame_hook: Callable[[Any], Any] = torch._C._dynamo.eval_frame.set_eval_frame
 """An enclosing torch.compile must not trace torchweld's own frames."""
 
@@ -25,6 +27,30 @@ _CHECKPOINT_FILE = torch.utils.checkpoint.__file__
 
 def stance() -> str:
     return eval_frame._stance.stance if _HAS_STANCES else "default"
+
+
+def forced_backend() -> Any:
+    """What ``set_stance`` was given as ``force_backend``."""
+    return eval_frame._stance.backend if _HAS_STANCES else None
+
+
+@contextmanager
+def default_stance() -> Iterator[None]:
+    """A stance is obeyed before a trace is asked for. Inside one it would skip the frame, or replace our backend."""
+    neutral: dict[str, Callable[..., Any]] = {
+        "_callback_from_stance": lambda original, callback: callback,
+        "_is_skip_guard_eval_unsafe_stance": lambda original: False,
+    }
+    with ExitStack() as stack:
+        for name, replacement in neutral.items():
+            if hasattr(eval_frame, name):
+                stack.enter_context(patched(eval_frame, name, replacement))
+        yield
+
+
+def on_dynamo_reset(listener: Any) -> None:
+    """The next ``torch.compiler.reset()`` calls ``listener.reset()``, as it does for each backend that it knows."""
+    getattr(eval_frame, "cached_backends", {})[id(listener)] = listener
 
 
 def wants_eager() -> bool:
@@ -146,12 +172,13 @@ def autograd_enabled() -> Iterator[None]:
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
+    own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(own) or has_global_hooks()
+
+
+def has_global_hooks() -> bool:
     return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or modules._global_forward_hooks
+        modules._global_forward_hooks
         or modules._global_forward_pre_hooks
         or modules._global_backward_hooks
         or modules._global_backward_pre_hooks

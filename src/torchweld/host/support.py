@@ -12,7 +12,8 @@ def why_unusable() -> str | None:
     """These are asked round every call, where no search would catch their failure."""
     try:
         modes.set_frame_hook(modes.set_frame_hook(None))
-        for ask in (modes.wants_eager, modes.stance, modes.is_symbolic_tracing, modes.saves_elsewhere):
+        stances = modes.wants_eager, modes.stance, modes.forced_backend
+        for ask in (*stances, modes.is_symbolic_tracing, modes.saves_elsewhere):
             ask()
         tracer.can_trace()
     except (AttributeError, TypeError) as error:

@@ -2,14 +2,12 @@
 
 import itertools
 import linecache
-import logging
 import os
 import sys
-import threading
-import warnings
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
@@ -21,10 +19,14 @@ from torch.fx import GraphModule
 
 from torchweld.host.hook_guards import fewer_hook_guards
 from torchweld.host.hooks import ENTRY_FILE, Hooks, Listener, patched, raised_by_program
+from torchweld.host.lookup_guards import LookupGuards, Lookups, missing_keys_guarded
+from torchweld.host.modes import default_stance, has_global_hooks
 from torchweld.host.oracle import Oracle, symbol_hints
 from torchweld.host.places import Frame
 from torchweld.host.tensors import RELEASE
 from torchweld.host.values import Scope
+from torchweld.host.warnings_scope import postponing
+from torchweld.host.warnings_scope import quiet as quiet
 from torchweld.internal import Signal
 
 Compiler = Callable[[GraphModule, list[Any], list[Any]], Callable[..., Any]]
@@ -70,12 +72,13 @@ class Captured:
     fits: Callable[[Scope], bool]
     draws_python_random: bool
     _guards: Any
+    _lookups: LookupGuards
     _pinned: list[Any]
 
     def why_not(self, scope: Scope) -> str | None:
         """The first guard that a call fails."""
         parts = getattr(self._guards.check_verbose(scope), "verbose_code_parts", None)
-        return str(parts[0]) if parts else None
+        return str(parts[0]) if parts else self._lookups.failure()
 
     def on_stale(self, retire: Callable[[], None]) -> None:
         """A guard on an object's id means nothing once that object has died."""
@@ -122,13 +125,20 @@ class Tracer:
         settings: Mapping[str, Any],
     ) -> Captured:
         entry = self._entry()
-        hooks = Hooks(listeners, oracle, scope)
+        lookups = Lookups()
+
+        def all_listeners() -> list[Listener]:
+            nonlocal lookups
+            lookups = Lookups()
+            return [lookups, *listeners()]
+
+        hooks = Hooks(all_listeners, oracle, scope)
         pinned: list[Any] = []
         outcome: list[Any] = []
 
         def backend(graph: GraphModule, examples: list[Any]) -> Callable[..., Any]:
             oracle.close()
-            hints = symbol_hints(hooks.root.output.shape_env)
+            hints = {**_unbacked_sizes(graph, examples), **symbol_hints(hooks.root.output.shape_env)}
             return compiler(graph, examples, [_concrete(example, hints) for example in examples])
 
         def convert(original: Any, code: Any, *args: Any, **kwargs: Any) -> Any:
@@ -151,7 +161,11 @@ class Tracer:
 
         with ExitStack() as stack:
             stack.callback(oracle.close)
+            backend_warnings = stack.enter_context(postponing())
             stack.enter_context(quiet())
+            stack.enter_context(default_stance())
+            stack.enter_context(missing_keys_guarded())
+            stack.enter_context(_failed_reprs_released())
             stack.enter_context(_without_unread_logs())
             stack.enter_context(fewer_hook_guards())
             stack.enter_context(config.patch(supported({**_ALWAYS, **settings})))
@@ -175,7 +189,11 @@ class Tracer:
             namespace[name] = getattr(namespace[name], "_torchdynamo_orig_callable", namespace[name])
         run = FunctionType(result.code, namespace)
         draws = bool(hooks.root.output.random_calls)
-        return Captured(run, manager.root.check, draws, manager, pinned)
+        lookup_guards = LookupGuards(lookups, pinned)
+        for show in backend_warnings:
+            show()
+        fits = _all_guards(manager.root.check, lookup_guards.failure)
+        return Captured(run, fits, draws, manager, lookup_guards, [*pinned, *lookup_guards.methods()])
 
     def _entry(self) -> FunctionType:
         text = _ENTRY.format(name=self._name)
@@ -201,10 +219,28 @@ def recompile_limit_setting() -> int:
 
 
 def can_trace() -> bool:
-    """False where Dynamo is switched off, or busy with another trace on this thread."""
-    return not (
-        config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1" or torch._guards.TracingContext.try_get()
-    )
+    """False where Dynamo is switched off, or busy with another trace on this thread.
+
+    False also under a global module hook. A graph is itself a module, so the hook would see and change its results.
+    """
+    is_off = config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1"
+    return not (is_off or torch._guards.TracingContext.try_get() or has_global_hooks())
+
+
+def _all_guards(check: Callable[[Scope], bool], lookup_failure: Callable[[], str | None]) -> Callable[[Scope], bool]:
+    return lambda scope: check(scope) and lookup_failure() is None
+
+
+def _unbacked_sizes(graph: GraphModule, examples: list[Any]) -> dict[Any, int]:
+    """Dynamo keeps no value for a size that is marked unbacked, but the input that has it is at hand."""
+    sizes = {}
+    for node, real in zip((node for node in graph.graph.nodes if node.op == "placeholder"), examples, strict=False):
+        fake = node.meta.get("example_value")
+        if isinstance(fake, torch.Tensor) and fake.layout is torch.strided and not fake.is_nested:
+            for symbolic, size in zip((*fake.shape, *fake.stride()), (*real.shape, *real.stride()), strict=True):
+                if isinstance(symbolic, torch.SymInt) and symbolic.node._expr.is_Symbol and type(size) is int:
+                    sizes[symbolic.node._expr] = size
+    return sizes
 
 
 def _concrete(example: Any, hints: dict[Any, Any]) -> Any:
@@ -227,6 +263,24 @@ def _own_fixed_floats(names: set[str]) -> Iterator[None]:
         state.force_specializations = others
 
 
+def _failed_reprs_released() -> AbstractContextManager[None]:
+    """A tensor's ``repr`` keeps a guard on the thread's dispatch keys in a local variable.
+
+    Where it raises, as it can for Dynamo's error messages under ``jacfwd``, the traceback keeps that guard alive. When
+    it is collected later, it puts back the keys of the trace, and so switches autograd off in the user's code.
+    """
+
+    def describe(original: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)
+            raise
+
+    printing = getattr(torch, "_tensor_str", None)
+    return patched(printing, "_str", describe) if hasattr(printing, "_str") else nullcontext()
+
+
 @contextmanager
 def _without_unread_logs() -> Iterator[None]:
     """Dynamo prepares some messages whether or not they are shown, which takes a fifth of a small trace."""
@@ -246,20 +300,3 @@ def _forget_sizes(name: str) -> None:
     states = getattr(getattr(torch._dynamo, "pgo", None), "_CODE_STATE", None) or {}
     for key in [key for key in list(states) if key.name == name and key.filename == ENTRY_FILE]:
         states.pop(key, None)
-
-
-@contextmanager
-def quiet() -> Iterator[None]:
-    """A failed try is no news to the user, and a rehearsal must not repeat the program's own warnings."""
-    thread = threading.get_ident()
-
-    def handle(original: Any, logger: logging.Logger, record: logging.LogRecord) -> None:
-        if record.levelno < logging.WARNING or not logger.name.startswith("torch.") or record.thread != thread:
-            original(logger, record)
-
-    with ExitStack() as stack:
-        stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")
-        if "TORCH_LOGS" not in os.environ:
-            stack.enter_context(patched(logging.Logger, "handle", handle))
-        yield

@@ -1,0 +1,203 @@
+"""Guards on the lookups that Dynamo takes for granted.
+
+Dynamo guards an object's type and the values that it read, but seldom the way to them. It does not notice a method
+that is replaced on a class, an attribute that comes to hide a submodule, a global that comes to hide a builtin, a key
+that was missing (as in ``os.environ.get``), or the first global module hook. The compiled code then goes on with the
+old meaning.
+
+Facts about an instance or a dict join Dynamo's own guards. The others are tested here, once for each class.
+"""
+
+import builtins
+import functools
+import inspect
+import logging
+import sys
+import weakref
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from gc import get_referents
+from types import CodeType, FunctionType, GetSetDescriptorType, MemberDescriptorType
+from typing import Any
+
+import torch
+from torch._dynamo import guards, variables
+
+from torchweld.host.cursor import Cursor
+from torchweld.host.hooks import Listener, patched
+from torchweld.host.modes import has_global_hooks
+from torchweld.host.values import Value, is_new, unwrapped
+
+_dict_version: Callable[[Any], int] | None = getattr(torch._C._dynamo.guards, "dict_version", None)
+_IS_IMMUTABLE_TYPE = 1 << 8
+_IMPLICIT_NAMES = frozenset(
+    {
+        *(name for kind in (int, list, dict, property) for name in dir(kind) if name.startswith("__")),
+        *("__call__", "__getattr__", "__enter__", "__exit__", "__next__", "__missing__", "__post_init__"),
+        *("__matmul__", "__rmatmul__", "__isub__", "__itruediv__", "__torch_function__", "forward", "_call_impl"),
+    }
+    - {"__doc__", "__name__"}
+)
+"""Looked up on a class although the program does not spell them."""
+_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+
+
+class Lookups(Listener):
+    """Notes the names that a trace looks up. It answers nothing."""
+
+    def __init__(self) -> None:
+        self.names = set(_IMPLICIT_NAMES)
+        self.codes: set[CodeType] = set()
+        self.builtins: dict[int, tuple[dict[str, Any], set[str]]] = {}
+        """For each module's globals, the builtins that its code uses."""
+        self._unshadowed: set[tuple[Any, str]] = set()
+
+    def twin(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        self.codes.add(code)
+        self.names.update(code.co_names)
+        used = {name for name in code.co_names if name in vars(builtins) and name not in namespace}
+        if used and not str(namespace.get("__name__")).startswith(("torch.", "torchweld.")):
+            self.builtins.setdefault(id(namespace), (namespace, set()))[1].update(used)
+
+    def call(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> None:
+        function = cursor.peek(callee)
+        if (function is getattr or function is hasattr) and len(args) > 1 and type(name := cursor.peek(args[1])) is str:
+            self.names.add(name)
+            self.attribute(cursor, args[0], name)
+
+    def attribute(self, cursor: Cursor, receiver: Value, name: str) -> None:
+        found = cursor.peek(receiver)
+        if type(name) is not str or not _is_open_to_shadowing(found, name):
+            return
+        value = unwrapped(receiver.realize())
+        is_input = issubclass(type(value), variables.UserDefinedObjectVariable) and not is_new(value)
+        if is_input and (value.source, name) not in self._unshadowed:
+            self._unshadowed.add((value.source, name))
+            guards.install_guard(value.source.make_guard(_not_in_instance(name)))
+
+
+@functools.cache
+def _not_in_instance(name: str) -> Any:
+    return functools.partial(guards.GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT, attr=name)
+
+
+def _is_open_to_shadowing(instance: Any, name: str) -> bool:
+    """Whether ``name`` is a method, or a module's parameter, buffer or child, which an attribute would hide."""
+    kind = type(instance)
+    if kind.__flags__ & _IS_IMMUTABLE_TYPE or not kind.__dictoffset__ or issubclass(kind, (type, torch.Tensor)):
+        return False
+    try:
+        state = object.__getattribute__(instance, "__dict__")
+    except AttributeError:
+        return False
+    if name in state:
+        return False
+    if issubclass(kind, torch.nn.Module) and any(name in state.get(table, ()) for table in _MODULE_TABLES):
+        return True
+    return type(inspect.getattr_static(kind, name, None)) in (FunctionType, classmethod, staticmethod)
+
+
+def missing_keys_guarded() -> AbstractContextManager[None]:
+    """Dynamo guards ``key in mapping``, but not a ``mapping[key]`` that raises KeyError."""
+
+    def get_item(original: Any, mapping: Any, tx: Any, key: Any) -> Any:
+        if mapping.source is not None and key not in mapping:
+            variables.ConstDictVariable.call_method(mapping, tx, "__contains__", [key], {})
+        return original(mapping, tx, key)
+
+    owner, name = variables.ConstDictVariable, "getitem_const_raise_exception_if_absent"
+    return patched(owner, name, get_item) if hasattr(owner, name) else nullcontext()
+
+
+class LookupGuards:
+    """``guarded``: what Dynamo guards by identity, which includes the type of each object that the trace has used."""
+
+    def __init__(self, lookups: Lookups, guarded: Iterable[Any]) -> None:
+        kinds = [found if issubclass(type(found), type) else type(found) for found in guarded]
+        classes = {id(cls): cls for kind in (*kinds, torch.nn.Parameter) for cls in kind.__mro__ if _may_change(cls)}
+        members = [(cls, _Members(cls, lookups.names)) for cls in classes.values()]
+        self._members = [facts for _, facts in members]
+
+        # A class that its module names outlives us, so its dict may be held, and its version stands for all it holds.
+        lasting = {id(cls): get_referents(vars(cls))[0] for cls, _ in members if _dict_version and _is_importable(cls)}
+        self._dicts, self._versions = list(lasting.values()), [-1] * len(lasting)
+        self._lasting = [facts for cls, facts in members if id(cls) in lasting]
+        self._local = [facts for cls, facts in members if id(cls) not in lasting]
+        traced = [f for f in self.methods() if f.__code__ in lookups.codes]
+        self._functions = [(weakref.ref(f), f.__code__, f.__defaults__, f.__kwdefaults__) for f in traced]
+        self._builtins = [(namespace.keys(), tuple(names)) for namespace, names in lookups.builtins.values()]
+
+    def methods(self) -> list[Any]:
+        """Once one of these has died, the guards never pass again."""
+        return [method for facts in self._members for method in facts.methods() if type(method) is FunctionType]
+
+    def failure(self) -> str | None:
+        """What has changed since the trace."""
+        if has_global_hooks():
+            return "there is no global module hook"
+        if (versions := list(map(_dict_version or id, self._dicts))) != self._versions:
+            for facts, version, known in zip(self._lasting, versions, self._versions, strict=True):
+                if version != known and not facts.hold():
+                    return facts.text
+            self._versions = versions
+        for facts in self._local:
+            if not facts.hold():
+                return facts.text
+        for reference, code, defaults, keyword_defaults in self._functions:
+            f = reference()
+            if f is None or f.__code__ is not code:
+                return f"the code of {code.co_name} is unchanged"
+            if f.__defaults__ is not defaults or f.__kwdefaults__ is not keyword_defaults:
+                return f"the defaults of {code.co_name} are unchanged"
+        for defined, names in self._builtins:
+            if not defined.isdisjoint(names):
+                return f"no global hides the builtin {min(defined & set(names))}"
+        return None
+
+
+class _Members:
+    """Which of the names that were looked up one class defines, and with which methods. Dynamo guards plain values."""
+
+    def __init__(self, cls: type, names: set[str]) -> None:
+        self._class, defined = weakref.ref(cls), vars(cls)
+        self.text = f"the members of class {cls.__qualname__} are unchanged"
+        self._absent = names - defined.keys()
+        methods = {name: _method_in(defined[name]) for name in names & defined.keys()}
+        self._methods = [(name, _reference(method)) for name, method in methods.items() if method is not None]
+
+    def methods(self) -> list[Any]:
+        return [reference() for _, reference in self._methods]
+
+    def hold(self) -> bool:
+        if (cls := self._class()) is None:
+            return False
+        defined = vars(cls)
+        for name, reference in self._methods:
+            member, method = defined.get(name), reference()
+            if method is None or (member is not method and _method_in(member) is not method):
+                return False
+        return self._absent.isdisjoint(defined)
+
+
+def _method_in(member: Any) -> Any:
+    """What runs when a class's member is looked up or called. None for a plain value or a slot."""
+    if isinstance(member, (classmethod, staticmethod)):
+        return member.__func__
+    if isinstance(member, property):
+        return member.fget
+    is_slot = type(member) in (GetSetDescriptorType, MemberDescriptorType)
+    return member if hasattr(type(member), "__get__") and not is_slot else None
+
+
+def _reference(method: Any) -> Callable[[], Any]:
+    """Weak where possible, since a method's closure may hold a model."""
+    return weakref.ref(method) if type(method).__weakrefoffset__ else lambda: method
+
+
+def _may_change(cls: type) -> bool:
+    # ``quiet`` replaces a method of Logger while a variant is tried.
+    return not cls.__flags__ & _IS_IMMUTABLE_TYPE and cls is not logging.Logger
+
+
+def _is_importable(cls: type) -> bool:
+    return getattr(sys.modules.get(cls.__module__), "__dict__", {}).get(cls.__name__) is cls
