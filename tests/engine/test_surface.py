@@ -253,7 +253,7 @@ def test_a_crashing_backend_never_reaches_the_user():
     def backend(graph, inputs):
         raise ZeroDivisionError("the compiler's own")
 
-    compiled = agree(lambda: Model().eval(), tensors((3, 4)), backend=backend)
+    compiled = agree(lambda: Model().eval(), tensors((3, 4)), backend=backend, runs_compiled=False)
     assert [finding.cause for finding in summarize(compiled).findings] == ["backend-crash"]
 
 

@@ -7,11 +7,13 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from torchweld.engine.program import Program
+from torchweld.engine.program import Program, is_switched_off
+from torchweld.engine.reuse import EarlierPrograms
 from torchweld.engine.settings import Settings
 from torchweld.engine.summary import Summary
 from torchweld.engine.wrappers import name_of, program_of, unwelded, weld_function, weld_module
@@ -22,6 +24,7 @@ from torchweld.host.tracer import default_backend, recompile_limit_setting
 
 _torch_compile = torch.compile
 _collections: list[list[Program]] = []
+_earlier = EarlierPrograms()
 watchers: list[Callable[[Program], None]] = []
 """Each is told of a program while the code that asked for it is still on the stack."""
 
@@ -77,26 +80,47 @@ def compile(
     return functools.partial(weld, settings=settings) if model is None else weld(model, settings)
 
 
-def weld(model: Any, settings: Settings) -> Any:
+def weld(model: Any, settings: Settings, name_new: Callable[[], str] | None = None) -> Any:
+    """``name_new`` is asked for a name only where no earlier program is taken over."""
     if not callable(model):
         raise TypeError(f"torchweld.compile takes a module or a function, not a {type(model).__name__}")
     admit_to_selective_checkpoints()
-    model = uncompiled(unwelded(model))
-    compiled = weld_module(model, settings) if isinstance(model, torch.nn.Module) else weld_function(model, settings)
-    for programs in _collections:
-        programs.append(_program(compiled))
-    for watcher in watchers:
-        watcher(_program(compiled))
+    model, caller = uncompiled(unwelded(model)), _caller()
+    earlier = None if is_switched_off() else _earlier.find(model, settings, caller)
+    named = replace(settings, name=name_new()) if name_new and earlier is None else settings
+    compiled = (weld_module if isinstance(model, torch.nn.Module) else weld_function)(model, named, earlier)
+    program = _program(compiled)
+    if not program.disabled:
+        _earlier.remember(model, settings, caller, program, compiled)
+    if earlier is None:
+        for programs in _collections:
+            programs.append(program)
+        for watcher in watchers:
+            watcher(program)
     return compiled
+
+
+def _caller() -> tuple[str, int, int]:
+    """The instruction outside this file that asked for a compile."""
+    frame = sys._getframe(1)
+    while frame.f_globals is globals() and frame.f_back is not None:
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno, frame.f_lasti
 
 
 def freeze(compiled: Any) -> None:
     """Search and compile no more. A call that no variant serves runs eager."""
-    _program(compiled).freeze()
+    _claimed(compiled).freeze()
 
 
 def summarize(compiled: Any) -> Summary:
-    return _program(compiled).summary()
+    return _claimed(compiled).summary()
+
+
+def _claimed(compiled: Any) -> Program:
+    """Whoever freezes a program or reads its report expects the next ``compile`` to start afresh."""
+    _earlier.forget(program := _program(compiled))
+    return program
 
 
 def _program(compiled: Any) -> Program:
@@ -113,9 +137,13 @@ def adopt_torch_compile(plan: os.PathLike[str] | str | None = None) -> Iterator[
     before = torch.compile
 
     def adopted(model: Any, **options: Any) -> Any:
-        name = options.pop("name", None) or name_of(unwelded(model))
-        names[name] += 1
-        return compile(model, **options, plan=plan, name=name if names[name] == 1 else f"{name}#{names[name]}")
+        name = options.get("name") or name_of(unwelded(model))
+
+        def unique_name() -> str:
+            names[name] += 1
+            return name if names[name] == 1 else f"{name}#{names[name]}"
+
+        return compile(**options, plan=plan)(model, name_new=unique_name)
 
     def stand_in(model: Any = None, **options: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -128,8 +156,10 @@ def adopt_torch_compile(plan: os.PathLike[str] | str | None = None) -> Iterator[
 
     torch.compile = stand_in
     _collections.append(programs)
+    _earlier.reset()
     try:
         yield lambda: [program.summary() for program in programs if program.context.calls]
     finally:
         torch.compile = before
         _collections.pop()
+        _earlier.reset()

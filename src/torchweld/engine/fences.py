@@ -102,9 +102,8 @@ class Fences:
             region.split = self._call_module
         elif function and definition and not function.__code__.co_flags & _SUSPENDS and not modes.is_disabled(function):
             try:
-                region.split = _SplitFunction(
-                    self, definition, lines, not is_infrastructure(definition.code.co_filename)
-                )
+                outline = not is_infrastructure(definition.code.co_filename)
+                region.split = _SplitFunction(self, definition, lines, outline, region.is_root)
             except (SyntaxError, ValueError, KeyError, RecursionError):
                 region.is_settled = True
         else:
@@ -173,6 +172,9 @@ class Fences:
             return structure
 
     def _call_module(self, fn: Any, args: Any, kwargs: Any) -> Any:
+        if _function_of(fn) not in _MODULE_CALLS:
+            # A compiled module's calls and those of its ``forward`` share the root region.
+            return self.enter(fn)(*args, **kwargs)
         module, *rest = _arguments(fn, args)
         if not modes.has_hooks(module):
             return self.enter(module.forward)(*rest, **kwargs)
@@ -188,10 +190,16 @@ _UNSEEN = object()
 
 
 class _SplitFunction:
-    def __init__(self, fences: Fences, definition: Definition, lines: frozenset[int], outline: bool) -> None:
-        self._split = splitting.split(definition, lines, outline)
+    def __init__(
+        self, fences: Fences, definition: Definition, lines: frozenset[int], outline: bool, is_root: bool
+    ) -> None:
+        split = splitting.split(definition, lines, outline)
+        # A compiled module's calls and those of its ``forward`` share the root region.
+        self._enter_other = fences.enter if is_root else _as_it_is
+        enter = weakref.WeakMethod(fences.enter)
+        self._code = splitting.with_enter_constant(split.code, lambda callee: (enter() or _as_it_is)(callee))
         self._original = definition.code
-        regions = [fences.new_region(part.name, part.code) for part in self._split.regions]
+        regions = [fences.new_region(part.name, part.code) for part in split.regions]
         helpers = {splitting.ENTER: fences.enter, splitting.REGIONS: regions, splitting.UNBOUND: splitting.Unbound}
         self._cells = {name: CellType(value) for name, value in {**helpers, splitting.HOLD: hold_variables}.items()}
         # A region that is split again leaves its variables to the function that it came from.
@@ -200,9 +208,13 @@ class _SplitFunction:
     def __call__(self, fn: Any, args: Any, kwargs: Any) -> Any:
         function = _function_of(fn)
         if function is None or function.__code__ is not self._original:
-            return fn(*args, **kwargs)
-        twin, args = _bind(self._split.code, function, self._cells), _arguments(fn, args)
+            return self._enter_other(fn)(*args, **kwargs)
+        twin, args = _bind(self._code, function, self._cells), _arguments(fn, args)
         return twin(*args, **kwargs) if self._is_region else call_holding(twin, args, kwargs)
+
+
+def _as_it_is(callee: Any) -> Any:
+    return callee
 
 
 def _bind(code: CodeType, like: FunctionType, helpers: dict[str, CellType]) -> FunctionType:

@@ -5,18 +5,21 @@ import functools
 import inspect
 import warnings
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from types import MethodType
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from torchweld.engine.compiled_classes import compiled_class, original_class
 from torchweld.engine.program import Program, Settings
 from torchweld.host import support
 
 _PREFIX = "_orig_mod."
 _PROGRAM = "_torchweld_program"
+_set_class = vars(object)["__class__"].__set__
 
 
 def name_of(program: Any) -> str:
@@ -37,8 +40,8 @@ def _new_program(name: str, settings: Settings) -> Program:
     return program
 
 
-def weld_function(function: Callable[..., Any], settings: Settings) -> Callable[..., Any]:
-    program = _new_program(name_of(function), settings)
+def weld_function(function: Callable[..., Any], settings: Settings, earlier: Program | None = None) -> Any:
+    program = earlier or _new_program(name_of(function), settings)
 
     @functools.wraps(function, updated=())
     def welded(*args: Any, **kwargs: Any) -> Any:
@@ -46,6 +49,11 @@ def weld_function(function: Callable[..., Any], settings: Settings) -> Callable[
             return function(*args, **kwargs)
         return program.call(function, args, kwargs)
 
+    attributes = {} if isinstance(function, type) else getattr(function, "__dict__", {})
+    for name, value in attributes.items():
+        # Dynamo's marks tell how to treat the function itself.
+        if not name.startswith("_torchdynamo"):
+            vars(welded).setdefault(name, value)
     setattr(welded, _PROGRAM, (program, weakref.ref(welded)))
     return welded
 
@@ -101,12 +109,46 @@ class WeldedModule:
             return MethodType(functools.wraps(original.__func__, updated=())(forward), self)
         return functools.wraps(original, updated=())(functools.partial(forward, self))
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return type(self._torchweld_original)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_torchweld_") or name == "_orig_mod":
+            return super().__getattr__(name)  # type: ignore[misc]
+        if not is_dynamo_compiling():
+            self._torchweld_follow_class()
+        return getattr(self._torchweld_original, name)
+
+    def _torchweld_follow_class(self) -> None:
+        """A parametrization, or sharding, gives the original a new class."""
+        if (current := type(self._torchweld_original)) is not original_class(type(self)):
+            # It fails where the class has slots, and ``__getattr__`` still finds the new members.
+            with suppress(TypeError):
+                _set_class(self, compiled_class(current, WeldedModule))
+
+    # Hooks are handed the original, and must find it in a table that was made from the compiled module.
+
+    def __eq__(self, other: object) -> Any:
+        return self._torchweld_original == (other._torchweld_original if isinstance(other, WeldedModule) else other)
+
+    def __hash__(self) -> int:
+        return hash(self._torchweld_original)
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Any]]:
+        return self._torchweld_original.named_modules(*args, **kwargs)
+
+    def apply(self, *args: Any, **kwargs: Any) -> Any:
+        result = self._torchweld_original.apply(*args, **kwargs)
+        return self if result is self._torchweld_original else result
+
     def __setattr__(self, name: str, value: Any) -> None:
         # A wrapper round this forward, put on the original, would call itself.
         if name == "forward":
             object.__setattr__(self, "_torchweld_forward", value)
         elif name == "__class__":
-            object.__setattr__(self, name, value)
+            self._torchweld_original.__class__ = original_class(value)
+            self._torchweld_follow_class()
         else:
             setattr(self._torchweld_original, name, value)
 
@@ -135,24 +177,12 @@ class WeldedModule:
         return weld_module(copy.deepcopy(self._torchweld_original, memo), self._torchweld_program.settings)
 
 
-_classes: "weakref.WeakValueDictionary[int, type]" = weakref.WeakValueDictionary()
-
-
-def weld_module(module: torch.nn.Module, settings: Settings) -> Any:
-    base = type(module)
-    cls = _classes.get(id(base))
-    if cls is None:
-        fields = {
-            "__slots__": ("_torchweld_original", _PROGRAM, "_torchweld_forward"),
-            "__module__": base.__module__,
-            "__qualname__": base.__qualname__,
-            "__doc__": base.__doc__,
-        }
-        cls = _classes[id(base)] = type.__new__(type(base), base.__name__, (WeldedModule, base), fields)
-    welded: Any = object.__new__(cls)
+def weld_module(module: torch.nn.Module, settings: Settings, earlier: Program | None = None) -> Any:
+    """Pickles of compiled modules name this function."""
+    welded: Any = object.__new__(compiled_class(type(module), WeldedModule))
     object.__setattr__(welded, "__dict__", module.__dict__)
     object.__setattr__(welded, "_torchweld_original", module)
-    object.__setattr__(welded, _PROGRAM, _new_program(base.__name__, settings))
+    object.__setattr__(welded, _PROGRAM, earlier or _new_program(type(module).__name__, settings))
     object.__setattr__(welded, "_torchweld_forward", None)
     return welded
 

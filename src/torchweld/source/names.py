@@ -152,11 +152,11 @@ def can_move(statement: ast.AST, in_loop: bool = False, may_return: bool = False
 def reads_own_frame(function: ast.AST) -> bool:
     """Code that looks at its frame notices when statements move out of it."""
     for node in ast.walk(function):
+        if getattr(node, "id", None) in ("locals", "eval", "exec") or getattr(node, "attr", None) == "locals":
+            return True
         if isinstance(node, ast.Call):
-            name = getattr(node.func, "id", None)
-            if name in ("locals", "eval", "exec") or (name in ("vars", "dir") and not node.args):
-                return True
-            if reads_the_stack(node):
+            name = getattr(node.func, "id", None) or getattr(node.func, "attr", None)
+            if (name in ("vars", "dir") and not node.args) or reads_the_stack(node):
                 return True
     return False
 

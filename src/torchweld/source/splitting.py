@@ -1,6 +1,7 @@
 """Rewriting a function so that its troubled lines run as Python and the runs between them are functions."""
 
 import ast
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from types import CodeType
 from typing import Any
@@ -26,6 +27,8 @@ UNBOUND = "__unbound__"
 """Stands for a variable without a value."""
 HOLD = "__hold_variables__"
 """Each region calls it first."""
+_ENTER_CONSTANT = "<torchweld: enter callee>"
+"""In code that looks at its own variables, this constant stands for ENTER, which would be one of them."""
 
 
 class Unbound:
@@ -45,14 +48,15 @@ def split(definition: Definition, lines: frozenset[int], outline: bool = True) -
     node = definition.editable()
     if "__class__" in definition.code.co_freevars:
         spell_out_super(node)
-    splitter = _Splitter(definition, node, lines, outline and not names.reads_own_frame(node))
+    reads_own_frame = names.reads_own_frame(node)
+    splitter = _Splitter(definition, node, lines, outline and not reads_own_frame)
     if isinstance(node, ast.Lambda):
         node.body = _EnterCalls().visit(node.body)
     else:
         node.body = splitter.block(node.body, set(names.parameters(node)), guarded=False)
         if splitter.cells:
             node.body += template(f"if False: {' = '.join(sorted(splitter.cells))} = None", node.body[-1])
-    code = _build(definition, node)
+    code = _build(definition, _EnterByConstant().visit(node) if reads_own_frame else node)
     codes = {nested.co_name: nested for nested in nested_codes(code)}
     regions = []
     for region, first, last in splitter.regions:
@@ -73,6 +77,19 @@ def entering_attribute(definition: Definition, attribute: str) -> CodeType:
     return _build(definition, Wrap().visit(definition.editable()))
 
 
+def with_enter_constant(code: CodeType, enter: Callable[[Any], Any]) -> CodeType:
+    """The collector does not look into code, so ``enter`` must not lead back to whatever holds the result."""
+
+    def filled(constant: Any) -> Any:
+        if isinstance(constant, CodeType):
+            return with_enter_constant(constant, enter)
+        return enter if type(constant) is str and constant == _ENTER_CONSTANT else constant
+
+    constants = tuple(map(filled, code.co_consts))
+    is_same = all(new is old for new, old in zip(constants, code.co_consts, strict=True))
+    return code if is_same else code.replace(co_consts=constants)
+
+
 def _build(definition: Definition, node: Any) -> CodeType:
     keep_variables(node, definition.code.co_freevars)
     return definition.build(node, tuple(dict.fromkeys((*definition.code.co_freevars, ENTER, REGIONS, UNBOUND, HOLD))))
@@ -90,6 +107,11 @@ class _EnterCalls(ast.NodeTransformer):
         return node
 
     visit_FunctionDef = visit_AsyncFunctionDef = visit_Lambda = visit_ClassDef = visit_GeneratorExp = _leave
+
+
+class _EnterByConstant(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> Any:
+        return expression(f"{_ENTER_CONSTANT!r}.__call__", node) if node.id == ENTER else node
 
 
 class _CheckBound(ast.NodeTransformer):

@@ -1,0 +1,106 @@
+"""Going on with an earlier program when the same thing is compiled again, as by ``compile(f)(x)`` in a loop.
+
+``torch.compile`` keeps compiled code on the function's code object, so users may call it as often as they like. Here
+the compiled code belongs to a program, together with its report. A new wrapper takes over the earlier program if it
+repeats the call that made it, or if nothing else uses that program any more. Variants are guarded, so this is never
+a question of correctness.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+
+from torchweld.engine.program import Program
+from torchweld.engine.settings import Settings
+from torchweld.host.modes import on_dynamo_reset
+
+_MOST_REMEMBERED = 256
+_DEEPEST = 4
+_GUARDED_BY_VALUE = (str, bool, type(None), torch.dtype, torch.device)
+_OFTEN_NEW = (torch.Tensor, int, float, list, tuple, dict)
+
+
+@dataclass
+class _Earlier:
+    program: Program
+    settings: Settings
+    wrapper: Callable[[], Any]
+    caller: Any
+    watches: list[Any]
+    """Weak references, which drop this record when an object that its key names has died."""
+
+    def is_free_for(self, settings: Settings, caller: Any) -> bool:
+        program = self.program
+        is_repeated = self.wrapper() is None or (caller == self.caller and program.context.calls > 0)
+        return is_repeated and settings == self.settings and not program.has_run_out_of_variants()
+
+
+class EarlierPrograms:
+    def __init__(self) -> None:
+        self._records: dict[Any, _Earlier] = {}
+        self._lock = threading.RLock()
+
+    def find(self, model: Any, settings: Settings, caller: Any) -> Program | None:
+        """``caller``: equal for two calls of ``compile`` that are made by the same instruction."""
+        earlier = self._records.get(_key(model, settings, []))
+        return earlier.program if earlier is not None and earlier.is_free_for(settings, caller) else None
+
+    def remember(self, model: Any, settings: Settings, caller: Any, program: Program, wrapper: Any) -> None:
+        named: list[Any] = []
+        key, records = _key(model, settings, named), self._records
+        try:
+            watches = [weakref.ref(found, lambda _: records.pop(key, None)) for found in named]
+        except TypeError:
+            return
+        with self._lock:
+            records.pop(key, None)
+            records[key] = _Earlier(program, settings, weakref.ref(wrapper), caller, watches)
+            for oldest in list(records)[:-_MOST_REMEMBERED]:
+                records.pop(oldest, None)
+        on_dynamo_reset(self)
+
+    def forget(self, program: Program) -> None:
+        for key, earlier in self._records.copy().items():
+            if earlier.program is program:
+                self._records.pop(key, None)
+
+    def reset(self) -> None:
+        self._records.clear()
+
+
+def _key(model: Any, settings: Settings, named: list[Any]) -> Any:
+    """``named`` receives the objects whose ids are in the key."""
+    target = settings.backend.target
+    backend = target if isinstance(target, str) else type(target).__name__
+    return (backend, settings.backend.mode, settings.fullgraph, settings.name, *_identity(model, named, _DEEPEST))
+
+
+def _identity(value: Any, named: list[Any], depth: int) -> Iterator[Any]:
+    """A closure, a bound method or a partial is a new object each time, and is known by what it is made of."""
+    kind, parts = type(value), []
+    if kind in _GUARDED_BY_VALUE:
+        yield value
+    elif issubclass(kind, _OFTEN_NEW) and not issubclass(kind, torch.nn.Module):
+        yield kind.__name__
+    elif kind is MethodType:
+        parts = [value.__func__, value.__self__]
+    elif kind is partial:
+        parts = [value.func, *value.args, *value.keywords.values()]
+    elif kind is FunctionType:
+        parts = [*(value.__defaults__ or ())]
+        for cell in value.__closure__ or ():
+            with suppress(ValueError):
+                parts.append(cell.cell_contents)
+        yield from _identity(value.__code__, named, depth)
+    else:
+        named.append(value)
+        yield id(value)
+    for part in parts if depth else ():
+        yield from _identity(part, named, depth - 1)
