@@ -31,11 +31,15 @@ class Hang(BaseException):
     """Not an ``Exception``, which the code under test would catch."""
 
 
+def observe_eager(name, source):
+    with _loaded(name, source) as run:
+        return [run.call(run.module.entry, number) for number in range(run.module.CALLS)]
+
+
 def compare(name, source, backend, compiler=None, processor_seconds=60):
     """The verdict on a program. ``compiler`` stands in for torchweld."""
     start = time.process_time()
-    with _loaded(name, source) as run:
-        expected = [run.call(run.module.entry, number) for number in range(run.module.CALLS)]
+    expected = observe_eager(name, source)
     with _loaded(name, source) as run, mock.patch.dict(os.environ, TORCHWELD_STRICT="1"):
         entry = (compiler or torchweld.compile)(run.module.entry, backend=backend)
         found, answers = None, 0
