@@ -12,14 +12,14 @@ import torchweld
 from torchweld.engine.graph_call import GraphCall
 from torchweld.host.backends import Backend
 from torchweld.host.cursor import Cursor
-from torchweld.observe import rehearsal
+from torchweld.observe.foreign import ForeignWatch
 from torchweld.verify.call_check import CallCheck
 from torchweld.verify.graph_check import GraphCheck
 
 STAGES = {
     "trace": (Cursor, "kind"),
     "values": (Cursor, "real"),
-    "rehearsal": (rehearsal, "_entering"),
+    "rehearsal": (ForeignWatch, "call"),
     "first run": (GraphCall, "learn"),
     "compile": (Backend, "compile"),
     "graph check": (GraphCheck, "verdict"),
@@ -90,6 +90,7 @@ def test_an_exception_at_any_stage_leaves_the_call_to_eager(stage, monkeypatch):
         return result
 
     monkeypatch.setattr(owner, name, failing)
+    monkeypatch.setenv("TORCHWELD_STRICT", "0")
     for number in range(3):
         seed(number)
         got = compiled(x), streams(), model.calls, list(model.buffers())

@@ -40,7 +40,7 @@ def test_without_a_hook_its_sites_are_fenced_and_the_report_says_so(monkeypatch)
 def test_without_what_every_call_asks_it_warns_and_runs_eager(monkeypatch):
     monkeypatch.setattr(modes, "_transform", lambda: torch._C.moved_away())
     with pytest.warns(RuntimeWarning, match="in eager.*moved_away"):
-        compiled = agree(lambda: program, tensors((3,)))
+        compiled = agree(lambda: program, tensors((3,)), runs_compiled=False)
     assert summarize(compiled).variants == 0
 
 

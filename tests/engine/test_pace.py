@@ -64,7 +64,9 @@ def test_no_race_disturbs_a_deterministic_run(monkeypatch):
     torch.use_deterministic_algorithms(True)
     try:
         compiled, backend = raced(monkeypatch, assuming, 1.0)
-        assert runs_a_graph(compiled, backend, torch.ones(3)) and summarize(compiled).eager_calls == 2
+        assert runs_a_graph(compiled, backend, torch.ones(3))
+    # The first call, its check, and the check on the hundredth.
+    assert summarize(compiled).eager_calls == 3
     finally:
         torch.use_deterministic_algorithms(False)
 

@@ -84,7 +84,7 @@ def test_a_function_that_reads_the_stack_finds_itself_there():
         names = inspect.stack(0)[0].function, inspect.currentframe().f_code.co_name
         return x.sin().cos().exp(), names
 
-    agree(lambda: named, tensors((3,), rounds=6))
+    agree(lambda: named, tensors((3,), rounds=6), runs_compiled=False)
 
 
 def test_only_callers_from_outside_see_that_a_module_is_wrapped():

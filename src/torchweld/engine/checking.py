@@ -1,5 +1,6 @@
 """Putting a variant through its checks on one call, which eager answers."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -49,6 +50,10 @@ def check(variant: Variant, call: Call, variants: Variants, context: Context, ju
         return _use_unchecked(variant, call, variants, context, str(trial))
     if isinstance(trial, NoAnswer):
         return Checked(trial)
+    if variant.trusted and isinstance(trial, Exception) and is_out_of_memory(trial):
+        # That says nothing against a variant which has passed before.
+        variant.graph.stop_watching()
+        return Checked(call.through(variant))
     context.learning_steps += 1
     if isinstance(trial, Exception):
         return Checked(call.eager(), Mismatch(f"the call raises {type(trial).__name__}: {trial}"))
@@ -65,6 +70,10 @@ def check(variant: Variant, call: Call, variants: Variants, context: Context, ju
         variant.doubts += 1
         return Checked(answer)
     return Checked(answer, mismatch)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, RuntimeError) and bool(re.search("out of memory|can't allocate memory", str(error)))
 
 
 def why_unchecked(variant: Variant, context: Context) -> str | None:

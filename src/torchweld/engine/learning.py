@@ -1,7 +1,6 @@
 """What a region does with a call that no trusted variant serves: observe, search, check, or give way."""
 
 import os
-import re
 import threading
 from collections import Counter
 from dataclasses import replace
@@ -10,7 +9,7 @@ from typing import Any
 from torchweld.causes import Cause, classify_guard
 from torchweld.engine.block_calls import watch_for_blocks
 from torchweld.engine.calls import Call
-from torchweld.engine.checking import check, why_unchecked
+from torchweld.engine.checking import check, is_out_of_memory, why_unchecked
 from torchweld.engine.context import Context
 from torchweld.engine.layers import Layers
 from torchweld.engine.log import log
@@ -42,7 +41,6 @@ _MOST_SETBACKS = 8
 _MOST_FENCED_RECOMPILES = 2
 _MOST_LAYERS = 128
 _MOST_SET_UPS = 16
-_OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory")
 
 
 class _Turn:
@@ -118,7 +116,7 @@ class Learner:
         try:
             return self._learn(call, due)
         except RuntimeError as error:
-            if not _OUT_OF_MEMORY.search(str(error)) or before.written_tensors() or self._context.eager_is_too_large:
+            if not is_out_of_memory(error) or before.written_tensors() or self._context.eager_is_too_large:
                 raise
             # Eager's writes are on no list. They are undone only where all can be seen, and all are its own.
             changes = before.changes()

@@ -48,7 +48,8 @@ class Region:
             due, variants = variants, []
         for variant in variants:
             if variant.calls >= variant.next_check and self.learner.may_check_again(variant):
-                due.append(variant)
+                if variant.fits(fn, args, kwargs):
+                    due.append(variant)
                 continue
             route.append(variant)
             result = variant.call(fn, args, kwargs)

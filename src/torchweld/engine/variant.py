@@ -110,24 +110,25 @@ class Variant:
             signal.error.with_traceback(None)
         return MISSED
 
+    def fits(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> bool:
+        with StagedCall(fn, args, kwargs) as call:
+            return self._enter(call)
+
     def why_not(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> str | None:
         """The guard that a call fails."""
-        call = StagedCall(fn, args, kwargs)
-        try:
-            return self.captured.why_not(call.scope) if self._enter(call, ask_guards=False) else None
-        finally:
-            call.take_back()
-            call.release()
+        with StagedCall(fn, args, kwargs) as call:
+            is_ready = self._enter(call, ask_guards=False)
+            with suppress(RuntimeError):
+                return self.captured.why_not(call.scope) if is_ready else None
+            return None
 
     def trial(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> "CallCheck | NoAnswer":
-        call, check = StagedCall(fn, args, kwargs), CallCheck()
-        self.graph.trial = check
+        check = self.graph.trial = CallCheck()
         try:
-            result = check.trial(lambda: self._rehearse(call, check))
+            with StagedCall(fn, args, kwargs) as call:
+                result = check.trial(lambda: self._rehearse(call, check))
         finally:
             self.graph.trial = None
-            call.take_back()
-            call.release()
         return result if type(result) is NoAnswer else check
 
     def _rehearse(self, call: StagedCall, check: CallCheck) -> Any:

@@ -57,13 +57,8 @@ class Moved(Stage):
 
     def redrawn(self, scope: Scope, times: int) -> list[Any]:
         """Other results that the same call could have had."""
-        call = StagedCall(None, None, None)
-        try:
+        with StagedCall(None, None, None) as call, declining():
             return [self.run(scope, call.take_backs, call.saved)[0] for _ in range(times)]
-        except Stopped as stop:
-            raise Declined(stop.reason) from None
-        finally:
-            call.take_back()
 
 
 def move(attempt: Attempt, cursor: Cursor, piece: Callable[..., Any], inputs: list[Value]) -> tuple[Moved, Any]:

@@ -8,7 +8,7 @@ from torchweld.observe.streams import RandomState
 
 
 class StagedCall:
-    """One call on its way through a variant's stages."""
+    """One call on its way through a variant's stages. As a context manager, one that is only tried."""
 
     __slots__ = ("releases", "saved", "scope", "take_backs")
 
@@ -20,6 +20,13 @@ class StagedCall:
         """The ids of the random generators that ``take_backs`` restores."""
         self.releases: list[Callable[[], None]] = []
         """Run, the last first, once the graph has ended, whoever answers."""
+
+    def __enter__(self) -> "StagedCall":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.take_back()
+        self.release()
 
     def take_back(self) -> None:
         while self.take_backs:
