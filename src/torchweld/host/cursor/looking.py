@@ -1,6 +1,6 @@
 """What a traced value is."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -13,6 +13,8 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torchweld.host.cursor.declining import Declined
 from torchweld.host.cursor.standing import Standing
 from torchweld.host.values import (
+    DEFERRED,
+    HOISTED,
     Recipe,
     Value,
     is_new,
@@ -85,6 +87,76 @@ class Looking(Standing):
         """A formatted string whose operands have been changed."""
         keywords = {name: change(part) for name, part in value.sym_kwargs.items()}
         return StringFormatVariable.create(value.format_string, [change(part) for part in value.sym_args], keywords)
+
+    def text_parts(self, text: Value) -> tuple[str, list[Value], dict[str, Value]]:
+        """The template of a formatted string, and its operands."""
+        return text.format_string, list(text.sym_args), dict(text.sym_kwargs)
+
+    def is_method_of_text(self, callee: Value) -> bool:
+        return (receiver := self.receiver(callee)) is not None and type(self.peek(receiver)) is str
+
+    def type_of(self, value: Value) -> type:
+        """``object`` where Dynamo does not know."""
+        if self._is_untouched(value):
+            return type(value._cache.value)
+        try:
+            return str if self.is_text(value) else value.python_type()
+        except NotImplementedError:
+            return object
+
+    def wrapper_of(self, callee: Value) -> Any:
+        """The callable itself, also where Dynamo traces the function that it wraps."""
+        return self.peek(callee) if self._is_untouched(callee) else vars(unwrapped(callee)).get("wrapper_obj")
+
+    def is_from_outside(self, value: Value) -> bool:
+        """It existed before the call."""
+        return self._origin(value) is not None
+
+    def is_hoisted(self, value: Value) -> bool:
+        return (origin := self._origin(value)) is not None and source_name(origin).startswith(f"L[{HOISTED!r}]")
+
+    def has_size_from_data(self, tensor: Value) -> bool:
+        return bool(free_unbacked_symbols(self.example(tensor).shape))
+
+    def objects_read(self, kinds: Collection[type]) -> list[tuple[Any, Recipe]]:
+        """The objects of these types from before the call that the trace has looked into, and how to find each."""
+        effects = self._output.side_effects
+        tracked = (
+            (found, effects.id_to_variable.get(id(found))) for found in effects.keepalive if type(found) in kinds
+        )
+        origins = ((found, self._origin(value)) for found, value in tracked if value is not None)
+        own = (f"L[{HOISTED!r}]", f"L[{DEFERRED!r}]")
+        return [(found, self.reader(origin)) for found, origin in origins if origin and source_name(origin) not in own]
+
+    def inputs_requiring_gradients(self) -> list[tuple[torch.fx.Node, torch.Tensor, Recipe]]:
+        """Each such input of the graph so far, its real tensor, and how a later call finds its own."""
+        nodes = self._output.root_tracer.graph.find_nodes(op="placeholder")
+        given = [(node, node.meta["grapharg"]) for node in nodes if "grapharg" in node.meta]
+        return [(n, g.example, self.reader(g.source)) for n, g in given if getattr(g.example, "requires_grad", False)]
+
+    def stored_on(self, value: Value) -> dict[str, Value]:
+        """The attributes that the trace has given an object."""
+        effects, value = self._output.side_effects.store_attr_mutations, unwrapped(value)
+        return dict(effects.get(value) or effects.get(getattr(value, "mutable_local", None)) or {})
+
+    def contents_of(self, value: Value) -> list[Value]:
+        """The values that the trace has put into a container or an object."""
+        items = vars(unwrapped(value)).get("items")
+        held = list(items.values()) if isinstance(items, dict) else list(items) if isinstance(items, list) else []
+        return [*held, *self.stored_on(value).values()]
+
+    def lasting_values(self) -> set[int]:
+        """At the end of the trace: the ids of the values that the call returns, or stores in an outside object."""
+        effects = self._output.side_effects
+        written = [
+            value for value in effects.id_to_variable.values() if not is_new(value) and effects.is_modified(value)
+        ]
+        waiting, seen = [*self._tx.stack, *(part for value in written for part in self.contents_of(value))], set[int]()
+        while waiting:
+            if (value := unwrapped(waiting.pop())) is not None and id(value) not in seen:
+                seen.add(id(value))
+                waiting += self.contents_of(value)
+        return seen
 
     def example(self, value: Value) -> Any:
         """The fake tensor or symbolic number."""
