@@ -65,8 +65,8 @@ def test_no_race_disturbs_a_deterministic_run(monkeypatch):
     try:
         compiled, backend = raced(monkeypatch, assuming, 1.0)
         assert runs_a_graph(compiled, backend, torch.ones(3))
-    # The first call, its check, and the check on the hundredth.
-    assert summarize(compiled).eager_calls == 3
+        # The first call, its check, and the check on the hundredth.
+        assert summarize(compiled).eager_calls == 3
     finally:
         torch.use_deterministic_algorithms(False)
 
