@@ -17,6 +17,7 @@ from torchweld.contain.entries import REPAIR, entry_for, remembered
 from torchweld.contain.environment import Route
 from torchweld.contain.faults import Fault, announce, anybody_listens
 from torchweld.contain.precautions import settings_for
+from torchweld.contain.restriding import restrided
 from torchweld.contain.search import Diagnosis, Search, one_switch
 from torchweld.contain.steps import put_in_order
 from torchweld.contain.subject import Subject
@@ -28,6 +29,8 @@ from torchweld.host.isolation import active_autocast
 from torchweld.host.stages import EAGERS_ROUNDING, switches
 from torchweld.plan.entry import Entry
 from torchweld.verify.graph_check import Verdict, describe
+from torchweld.verify.overlap import is_hidden, overlapping
+from torchweld.verify.strides import Strides
 
 MOST_SEARCHES = 6
 # Each of these compiles most of the graph.
@@ -93,6 +96,7 @@ class _Compilation:
         self._known = [found for entry in entries if (found := remembered(self._subject, backend.name, entry))]
         self._diagnoses: list[Diagnosis] = []
         self._route = Route()
+        self._restride: dict[int, Strides] = {}
 
     @cached_property
     def _ordered(self) -> Subject:
@@ -121,14 +125,32 @@ class _Compilation:
 
     def _trial(self, cure: Containment | None = None) -> Trial:
         while True:
-            if self._route.blocked:
+            if self._route.blocked or self._has_hidden_overlap:
                 return self._plain()
             with self._route.taken():
                 containment = self._contained | (cure or Containment())
                 subject = self._subject if containment.plain else self._whole
-                trial = run_trial(subject, containment, self._backend, self._settings)
+                trial = self._with_eagers_strides(subject, containment)
             if trial.symptom is None or not self._route.answers(trial.symptom):
                 return trial
+
+    def _with_eagers_strides(self, subject: Subject, containment: Containment) -> Trial:
+        """Outputs that are only laid out otherwise are no fault to search for, since a copy mends them."""
+        while True:
+            mended = self._as_the_whole(restrided(subject.module, self._restride)) if self._restride else subject
+            trial = run_trial(mended, containment, self._backend, self._settings)
+            if trial.verdict is None or trial.verdict.restride.keys() <= self._restride.keys():
+                return trial
+            self._restride.update(trial.verdict.restride)
+
+    @cached_property
+    def _has_hidden_overlap(self) -> bool:
+        """The graph writes to memory that it also takes by a way which the compiler cannot follow."""
+        inputs = self._whole.real or ()
+        tensors = {position for position, value in enumerate(inputs) if isinstance(value, torch.Tensor)}
+        if not is_hidden(inputs, overlapping(inputs, tensors, tensors)):
+            return False
+        return is_hidden(inputs, overlapping(inputs, tensors, self._whole.check.written_positions()))
 
     def _plain(self) -> Trial:
         verdict = None if self._subject.real is None else Verdict()
@@ -137,7 +159,7 @@ class _Compilation:
     def in_buckets(self, bucket_bytes: int) -> CompiledGraph | None:
         if self._whole.real is None or self._known or not (starts := bucket_starts(self._ordered, bucket_bytes)):
             return None
-        trial = run_trial(self._ordered, Containment(starts=starts), self._backend, self._settings)
+        trial = self._with_eagers_strides(self._ordered, Containment(starts=starts))
         if trial.built is None or trial.symptom is not None:
             return None
         return CompiledGraph(trial.built.run, trial.verdict, graphs=trial.built.graphs, is_in_buckets=True)

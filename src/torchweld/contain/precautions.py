@@ -45,7 +45,7 @@ def _takes_a_float(graph: GraphModule) -> bool:
 
 def _overlap(inputs: Sequence[Any]) -> bool:
     """Torch's caches do not tell arguments that share memory from arguments that do not."""
-    tensors = {id(value): value for value in inputs if type(value) is torch.Tensor}
+    tensors = {id(value): value for value in inputs if type(value) in (torch.Tensor, torch.nn.Parameter)}
     return len(set(map(storage_key, tensors.values()))) < len(tensors)
 
 

@@ -1,7 +1,7 @@
 """The graph check: a captured graph, run plainly and compiled on the same inputs."""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -9,16 +9,18 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
-from torchweld.host.graphs import plain_forward
+from torchweld.host.graphs import example_value, is_symbolic, plain_forward
 from torchweld.host.isolation import isolated
+from torchweld.host.tensors import flatten
 from torchweld.observe.streams import RandomState
 from torchweld.verify.evidence import ZeroFactors, is_all_zeros, weakness
 from torchweld.verify.gradient_sums import TERMS
 from torchweld.verify.graph_run import GRADIENT, GraphRunner, Outcome
 from torchweld.verify.numerics import form_difference, tensor_difference
 from torchweld.verify.precision import Float64, NarrowCalls, OtherRounding
+from torchweld.verify.strides import Strides, stride_difference
 from torchweld.verify.uninitialized import blanked, unwritten_places
 
 _OTHER_ROUNDINGS = 4
@@ -34,6 +36,7 @@ class Aspect(Enum):
     RANDOM_STREAM = auto()
     VALUES = auto()
     GRADIENTS = auto()
+    STRIDES = auto()
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,8 @@ class Verdict:
     aspect: Aspect | None = None
     error: Exception | None = field(default=None, compare=False, repr=False)
     """What the compiled code raised, if that is the failure."""
+    restride: Mapping[int, Strides] = field(default_factory=dict, compare=False, repr=False)
+    """Eager's strides for the outputs that lack them, and share no memory that a copy would lose."""
 
 
 def check_graph(
@@ -67,6 +72,8 @@ class GraphCheck:
         self, graph: GraphModule, inputs: Sequence[Any], *, eager_random: bool = True, backward: bool = True
     ) -> None:
         self._graph, self._eager_random = plain_forward(graph), eager_random
+        returned = flatten([node.args for node in graph.graph.find_nodes(op="output")])[0]
+        self._varying = [isinstance(node, Node) and is_symbolic(example_value(node)) for node in returned]
         held = [*graph.named_parameters(), *graph.named_buffers()]
         self._holds_weights = any(tensor.requires_grad for _, tensor in held)
         self._runner = GraphRunner(inputs, _input_names(graph, len(inputs)), held, backward)
@@ -79,6 +86,9 @@ class GraphCheck:
     def constant_tensors(self) -> list[torch.Tensor]:
         """The inputs and constants that the graph does not write to."""
         return self._runner.constant_tensors()
+
+    def written_positions(self) -> list[int]:
+        return self._runner.written_positions()
 
     def rehearse(self, function: Callable[..., Any]) -> None:
         """Call a function that does what the graph does, and undo it."""
@@ -120,11 +130,27 @@ class GraphCheck:
         for name in suspects:
             if why := self._unexplained(name, *pairs[name]):
                 return Verdict(f"{name} {why}", aspect=self._aspect(name))
+        if Aspect.STRIDES in aspects and (misplaced := self._misplaced(got)):
+            return misplaced
         return Verdict(
             conclusive=self._weakness is None,
             checked=tuple(self._checked()),
             unchecked=tuple(self._unchecked(unwritten, drawn, unstable)),
         )
+
+    def _misplaced(self, got: Outcome) -> Verdict | None:
+        want, failures, restride = self._want, [], {}
+        sharing = {name for pair in want.shared for name in pair}
+        for index, (name, varies) in enumerate(zip(want.kinds, self._varying, strict=False)):
+            eagers = want.strides.get(name)
+            if eagers and (why := stride_difference(got.strides.get(name), eagers, varies and name not in sharing)):
+                failures.append(f"{name} {why}")
+                if name not in sharing:
+                    restride[index] = eagers
+        for (name, other), distance in want.shared.items():
+            if got.shared.get((name, other), distance) != distance:
+                failures.append(f"{name} begins elsewhere in the memory of {other} than in eager")
+        return Verdict(failures[0], aspect=Aspect.STRIDES, restride=restride) if failures else None
 
     def _structural_differences(
         self, got: Outcome, pairs: dict[str, tuple[torch.Tensor, torch.Tensor]]
@@ -138,9 +164,9 @@ class GraphCheck:
                 yield Aspect.TYPES, f"{name} {why}"
         for name in got.overwritten:
             yield Aspect.VALUES, f"{name} is overwritten, and in eager it is not"
-        for name, other in sorted(got.shared - want.shared):
+        for name, other in sorted(got.shared.keys() - want.shared.keys()):
             yield Aspect.EXTRA_ALIAS, f"{name} shares memory with {other}, and in eager it does not"
-        for name, other in sorted(want.shared - got.shared):
+        for name, other in sorted(want.shared.keys() - got.shared.keys()):
             yield Aspect.LOST_ALIAS, f"{name} does not share memory with {other}, and in eager it does"
         comparable = self._eager_random and got.ran_backward == want.ran_backward
         if comparable and got.random and want.random and got.random.differs_from(want.random):
@@ -215,7 +241,7 @@ class GraphCheck:
         return {name for name in values if name in again and tensor_difference(again[name], values[name])}
 
     def _checked(self) -> Iterator[str]:
-        yield from ("outputs", "dtypes and tensor types", "aliasing", "mutated inputs")
+        yield from ("outputs", "dtypes and tensor types", "strides", "aliasing", "mutated inputs")
         if self._want.ran_backward:
             yield f"gradients, the large ones as sums of {TERMS} values" if self._want.has_sums else "gradients"
         if self._eager_random:

@@ -13,6 +13,7 @@ from torchweld.host.tensors import flatten, plain_tensors, set_version, storage_
 from torchweld.observe.journal import SavedTensor, WriteJournal
 from torchweld.observe.streams import RandomState
 from torchweld.verify import gradient_sums
+from torchweld.verify.strides import Strides
 
 GRADIENT = "the gradient of"
 _PRECAUTION_BYTES = 1 << 26
@@ -25,7 +26,9 @@ class Outcome:
     outputs: dict[str, torch.Tensor] = field(default_factory=dict)
     kinds: dict[str, str] = field(default_factory=dict)
     """The type of each output, and whether it requires grad."""
-    shared: set[tuple[str, str]] = field(default_factory=set)
+    strides: dict[str, Strides | None] = field(default_factory=dict)
+    shared: dict[tuple[str, str], int] = field(default_factory=dict)
+    """For an output and what it overlaps: how many bytes after the other's first value its own lies."""
     inputs: dict[str, torch.Tensor] = field(default_factory=dict)
     overwritten: list[str] = field(default_factory=list)
     """Inputs that this run wrote to and the plain run did not."""
@@ -90,7 +93,14 @@ def stand_ins(inputs: Sequence[Any]) -> tuple[list[Any], dict[int, torch.Tensor]
 
 def _is_plain_view(tensor: torch.Tensor, base: torch.Tensor) -> bool:
     alike = tensor.dtype == base.dtype and tensor.requires_grad == base.requires_grad
-    return alike and type(tensor) is torch.Tensor and not tensor.is_conj() and not tensor.is_neg()
+    return (
+        alike
+        and type(tensor) is torch.Tensor
+        and _is_dense(tensor)
+        and _is_dense(base)
+        and not tensor.is_conj()
+        and not tensor.is_neg()
+    )
 
 
 class _Precaution:
@@ -134,6 +144,9 @@ class GraphRunner:
         self._saved: dict[str, SavedTensor] = {}
         self.written: list[str] = []
         self.drew_random = False
+
+    def written_positions(self) -> list[int]:
+        return [position for position, name in enumerate(self._names) if name in self.written]
 
     def constant_tensors(self) -> list[torch.Tensor]:
         return [tensor for name, tensor in self._tensors.items() if name not in self.written]
@@ -184,6 +197,7 @@ class GraphRunner:
             outputs = {f"output {index}": value for index, value in enumerate(flatten(returned)[0])}
             tensors = {name: value for name, value in outputs.items() if isinstance(value, torch.Tensor)}
             outcome.kinds = {name: _kind(value) for name, value in outputs.items()}
+            outcome.strides = {name: Strides.of(value) for name, value in tensors.items()}
             outcome.shared = _shared_memory(tensors, arguments)
             watched = {**arguments, **self._held}
             changing = [name for name in watched if name in self._saved or wrote_to(self._tensors[name])]
@@ -255,9 +269,9 @@ def _cotangent(root: torch.Tensor, seed: int) -> torch.Tensor:
     return noise.bfloat16().to(root.device, root.dtype)
 
 
-def _shared_memory(outputs: dict[str, torch.Tensor], inputs: dict[str, torch.Tensor]) -> set[tuple[str, str]]:
+def _shared_memory(outputs: dict[str, torch.Tensor], inputs: dict[str, torch.Tensor]) -> dict[tuple[str, str], int]:
     spans: dict[int, list[tuple[str, int, int]]] = {}
-    pairs = set()
+    pairs: dict[tuple[str, str], int] = {}
     for name, tensor in (*inputs.items(), *outputs.items()):
         if not _is_dense(tensor) or not tensor.numel():
             continue
@@ -266,6 +280,6 @@ def _shared_memory(outputs: dict[str, torch.Tensor], inputs: dict[str, torch.Ten
         end = start + (reach + 1) * tensor.element_size()
         neighbours = spans.setdefault(storage_key(tensor), [])
         if name in outputs:
-            pairs |= {(name, other) for other, low, high in neighbours if low < end and start < high}
+            pairs |= {(name, other): start - low for other, low, high in neighbours if low < end and start < high}
         neighbours.append((name, start, end))
     return pairs
