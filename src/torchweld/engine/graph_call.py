@@ -3,24 +3,30 @@
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule
 
-from torchweld.engine import double_backward, unused_gradients
+from torchweld.engine.joined_backward import JoinedBackward
+from torchweld.engine.output_history import History, leaves_of
+from torchweld.engine.plain_run import GraphRaises as GraphRaises
+from torchweld.engine.plain_run import PlainRun
 from torchweld.engine.staged_writes import StagedWrites
+from torchweld.host.backward import is_dual_level_open
 from torchweld.host.cursor import Declined
-from torchweld.host.graph_inputs import has_opaque_backward, has_own_behaviour, python_floats
+from torchweld.host.graph_inputs import fixed_sizes, has_own_behaviour, python_floats
+from torchweld.host.graphs import plain_forward
 from torchweld.host.modes import is_checkpoint_signal, modes_kept, saves_elsewhere, unobserved
-from torchweld.host.places import Frame, frames_of
-from torchweld.host.tensors import plain_view, storage_key, version
+from torchweld.host.tensors import plain_view, version
 from torchweld.internal import Signal
 from torchweld.observe.journal import SavedTensor, writes_undone
 from torchweld.repairs.speculation import Failed, Miss
 from torchweld.verify.call_check import CallCheck
 from torchweld.verify.evidence import is_all_zeros
 from torchweld.verify.graph_run import stand_ins
+from torchweld.verify.overlap import Overlap, is_hidden
 
 _CHEAP_TO_SAVE = 4 << 20
 """Bytes of written inputs that are saved on every call, so that eager can still raise the user's own error."""
@@ -32,22 +38,6 @@ class Unchecked(Signal):
 
 class Unfit(Signal):
     """A written tensor overlaps others, or lacks a history, unlike when the variant was compiled. Nothing has run."""
-
-
-class GraphRaises(Signal):
-    """The captured graph raises on the call's own inputs, as eager then does."""
-
-    def __init__(self, error: Exception, frames: tuple[Frame, ...]) -> None:
-        super().__init__(f"{type(error).__name__}: {error}")
-        self.frames = frames
-
-
-class _Stepwise(torch.fx.Interpreter):
-    def run_node(self, node: torch.fx.Node) -> Any:
-        try:
-            return super().run_node(node)
-        except Exception as error:
-            raise GraphRaises(error, frames_of(node)) from None
 
 
 class Tally:
@@ -74,19 +64,15 @@ class GraphCall:
         self.written: list[int] = []
         self.repointed: list[int] = []
         """Inputs whose ``.data`` is assigned."""
-        self._only_read: list[int] = []
         self._unversioned: list[int] = []
-        self._reach: unused_gradients.Reach = {}
-        self._computed: list[int] = []
+        self._backward: JoinedBackward | None = None
         self._staged: StagedWrites | None = None
-        self._can_replay, self._has_opaque_backward = False, has_opaque_backward(graph)
         self.draws = False
         self.operators = sum(isinstance(n.meta.get("example_value"), torch.Tensor) for n in graph.graph.nodes if n.args)
         self.plain_operators = self.sealed_operators = 0
         self._repeatable = True
         self._subclassed = [i for i, value in enumerate(inputs) if has_own_behaviour(value)]
-        self._tensors = [i for i, value in enumerate(self.plain(inputs)) if _may_overlap(value)]
-        self._overlap: Any = None
+        self._overlap: Overlap | None = None
         self._floats = python_floats(graph)
         self._integers = [i for i, value in enumerate(inputs) if type(value) is int]
         self._checked_with: dict[int, Any] = {}
@@ -104,29 +90,34 @@ class GraphCall:
 
     def learn(self, inputs: Sequence[Any], may_miss: bool) -> None:
         """Run the graph once, to see which inputs it writes and whether it draws random numbers."""
-        given, leaves = stand_ins(inputs)
-        own = [*self.graph.parameters(), *self.graph.buffers()]
+        given = stand_ins(inputs)[0]
+        own, leaves = [*self.graph.parameters(), *self.graph.buffers()], leaves_of(given)
         with modes_kept(), unobserved(), writes_undone([*given, *own]) as journal:
             before = [version(value) if isinstance(value, torch.Tensor) else None for value in given]
-            outputs = _Stepwise(self.graph).run(*given)
+            run = PlainRun(self.graph, given)
+            outputs = run.run(*given)
             if any(map(journal.wrote_to, own)):
                 raise Declined("the graph writes to a tensor that is built into it, which no trial could take back")
-            self._reach = unused_gradients.reach_of(outputs, leaves)
+            self.draws, self.operators = journal.drew_random, journal.operators
             self.written = [position for position, value in enumerate(given) if journal.wrote_to(value)]
             self.repointed = [position for position, value in enumerate(given) if journal.repointed(value)]
             self._unversioned = [i for i, at in enumerate(self.written) if version(given[at]) == before[at]]
-        self._only_read = [at for at, value in enumerate(inputs) if torch.is_tensor(value) and at not in self.written]
-        self.draws, self.operators = journal.drew_random, journal.operators
+            history = History([*outputs, *(given[at] for at in self.written)], given, leaves, run.reads)
         size = sum(inputs[position].numel() * inputs[position].element_size() for position in self.written)
         self._repeatable = may_miss or size <= _CHEAP_TO_SAVE
         if self.written:
-            self._overlap = self._overlap_of(inputs)
+            self._overlap = Overlap(inputs, self.written, fixed_sizes(self.graph))
+        overlaps = self._overlap is not None and self._overlap.exists
         with_history = self._written_with_history(inputs)
-        if may_miss and with_history and not (self._overlap or self._unversioned or self.repointed):
+        if may_miss and with_history and not (overlaps or self._unversioned or self.repointed):
             self._staged = StagedWrites.plan(self.graph, with_history, given, outputs)
-        writes_history = any(inputs[position].requires_grad for position in self.written)
-        self._can_replay = not (self._overlap or self.repointed or writes_history or self._has_opaque_backward)
-        self._computed = double_backward.computed_outputs(outputs, given)
+        if history.computed:
+            only_read = [at for at, value in enumerate(inputs) if torch.is_tensor(value) and at not in self.written]
+            self._backward = JoinedBackward(self.graph, history, only_read, self.written, self.draws)
+            if overlaps or self.repointed or any(inputs[position].requires_grad for position in self.written):
+                self._backward.obstacle = "it writes to an input that requires a gradient or shares memory"
+            elif not self._repeatable:
+                self._backward.obstacle = "it writes more of its inputs than is saved"
 
     def cannot_repeat(self) -> None:
         """The graph communicates, or eager does not fit in memory, so eager cannot answer once it has started."""
@@ -135,7 +126,10 @@ class GraphCall:
     @property
     def has_double_backward(self) -> bool:
         """It needs the inputs kept, which would defeat a checkpoint or whatever else takes the saved tensors."""
-        return self._can_replay and self._repeatable and self.graphs == 1 and not saves_elsewhere()
+        backward = self._backward
+        if backward is None:
+            return self._repeatable and not self.written
+        return backward.obstacle is None and not backward.is_opaque and self.graphs == 1 and not saves_elsewhere()
 
     @property
     def takes_numbers(self) -> bool:
@@ -177,64 +171,73 @@ class GraphCall:
     def _numbers(self, inputs: Sequence[Any], positions: Any) -> dict[int, Any]:
         return {p: inputs[p].item() if p in self._floats else inputs[p] for p in positions}
 
-    def _overlap_of(self, inputs: Sequence[Any]) -> list[Any]:
-        written = {storage_key(inputs[position]): position for position in self.written}
-        shared = [(p, written[key]) for p in self._tensors if (key := storage_key(inputs[p])) in written]
-        return [(p, q, inputs[p].storage_offset(), inputs[q].storage_offset()) for p, q in shared if p != q]
-
     def call(self, *inputs: Any) -> Any:
         if self._subclassed:
             inputs = self.plain(inputs)
-        if self.written and self._overlap_of(inputs) != self._overlap:
-            raise Unfit
+        # Compiled code drops tangents.
+        is_plain = is_dual_level_open() or (self._backward is not None and self._backward.runs_plainly)
+        if (overlap := self._overlap) is not None:
+            pairs = overlap.of(inputs)
+            if pairs and is_hidden(inputs, pairs) and self._staged is None:
+                is_plain = True
+            elif pairs != overlap.compiled_for or not overlap.has_same_ties(inputs):
+                raise Unfit
         if self._staged is not None and any(inputs[position].is_leaf for position in self._staged.positions):
             raise Unfit
         trial = self.trial
         if trial is not None and trial.thread == threading.get_ident():
             return self._outputs(
-                lambda *given: trial.run_graph(self.graph, given, self.written, self.repointed),
-                inputs,
-                (),
-                in_trial=True,
+                lambda *given: trial.run_graph(self.graph, given, self.written, self.repointed), inputs, (), 0
             )
         if (self._checked_with or self._zeros) and self.needs_check(inputs):
             raise Unchecked
         tally = self._tally
-        tally.graphs += self.graphs
-        run = self.compiled if tally.measuring is None else tally.measuring.around(self)
+        graphs = 0 if is_plain else self.graphs
+        tally.graphs += graphs
+        run = (
+            self._run_plainly
+            if is_plain
+            else self.compiled
+            if tally.measuring is None
+            else tally.measuring.around(self)
+        )
         if not self._repeatable:
-            return run(*inputs)
+            return run(*inputs) if self._backward is None or not graphs else self._backward.run(run, inputs, (), graphs)
         if not (self.written or self.repointed):
-            return self._outputs(run, inputs, ())
+            return self._outputs(run, inputs, (), graphs)
         if self._staged is not None:
             others = [position for position in self.written if position not in self._staged.positions]
-            return self._staged.run(lambda given: self._with_writes_saved(run, given, others), inputs)
-        return self._with_writes_saved(run, inputs, self.written)
+            return self._staged.run(lambda given: self._with_writes_saved(run, given, others, graphs), inputs)
+        return self._with_writes_saved(run, inputs, self.written, graphs)
 
-    def _with_writes_saved(self, run: Callable[..., Any], inputs: Sequence[Any], written: list[int]) -> Any:
+    @cached_property
+    def _plain_forward(self) -> Callable[..., Any]:
+        return plain_forward(self.graph)
+
+    def _run_plainly(self, *inputs: Any) -> Any:
+        outputs = self._plain_forward(*inputs)
+        return outputs if self._backward is None else self._backward.left_to_autograd(outputs)
+
+    def _with_writes_saved(
+        self, run: Callable[..., Any], inputs: Sequence[Any], written: list[int], graphs: int
+    ) -> Any:
         saved = [SavedTensor(inputs[position]) for position in written]
         saved += [SavedTensor(inputs[position], values=False) for position in self.repointed]
-        outputs = self._outputs(run, inputs, saved)
+        outputs = self._outputs(run, inputs, saved, graphs)
         # Eager updates running statistics without counting a version, and an earlier call's backward relies on that.
         for index in self._unversioned:
             saved[index].restore_version()
         return outputs
 
     def _outputs(
-        self, run: Callable[..., Any], inputs: Sequence[Any], saved: Sequence[SavedTensor], in_trial: bool = False
+        self, run: Callable[..., Any], inputs: Sequence[Any], saved: Sequence[SavedTensor], graphs: int
     ) -> Any:
-        replay = None
-        if self._computed and not in_trial and self.has_double_backward:
-            written = dict(zip(self.written, saved, strict=True))
-            replay = double_backward.Replay(self.graph, inputs, self._only_read, written, self.draws)
+        """``graphs``: how many compiled graphs ``run`` executes."""
         try:
-            outputs = run(*inputs)
-            if replay is not None:
-                replay.watch(outputs, self._computed)
-            elif self._has_opaque_backward and not in_trial:
-                double_backward.forbid(outputs, self._computed)
-            if self._reach:
-                unused_gradients.watch(self._reach, inputs, outputs)
+            if self._backward is None or not graphs:
+                outputs = run(*inputs)
+            else:
+                outputs = self._backward.run(run, inputs, saved, graphs)
             if not self._has_status:
                 return outputs
             if status := outputs[-1].item():
@@ -243,14 +246,9 @@ class GraphCall:
         except Exception as error:
             if is_checkpoint_signal(error):
                 raise
-            if not in_trial:
-                self._tally.graphs -= self.graphs
+            self._tally.graphs -= graphs
             for tensor in reversed(saved):
                 tensor.restore()
             if isinstance(error, Miss):
                 raise
             raise Failed(error) from None
-
-
-def _may_overlap(value: Any) -> bool:
-    return type(value) is torch.Tensor and value.layout is torch.strided

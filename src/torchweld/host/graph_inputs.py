@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from torchweld.host.graphs import graphs_in
+from torchweld.host.graphs import example_value, graphs_in, is_symbolic
+from torchweld.host.memory import is_dense
 from torchweld.host.places import FRAMES
 from torchweld.host.tensors import is_thin_subclass
 
@@ -16,6 +17,13 @@ def python_floats(graph: GraphModule) -> list[int]:
     """The positions of the inputs that are Python floats, passed as tensors."""
     arguments = [node.meta.get("grapharg") for node in graph.graph.nodes if node.op == "placeholder"]
     return [i for i, a in enumerate(arguments) if getattr(a, "pass_arg_as_tensor", False) and not a.is_tensor]
+
+
+def fixed_sizes(graph: GraphModule) -> set[int]:
+    """The positions of the inputs whose sizes and strides are the same on every call that passes the guards."""
+    examples = map(example_value, graph.graph.find_nodes(op="placeholder"))
+    dense = {i: value for i, value in enumerate(examples) if isinstance(value, torch.Tensor) and is_dense(value)}
+    return {position for position, value in dense.items() if not is_symbolic(value)}
 
 
 def subclass_inputs(graph: GraphModule) -> list[type]:
