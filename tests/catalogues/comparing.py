@@ -6,13 +6,13 @@ import torchweld
 CALLS = 10
 
 
-def compare(case, backend, compiler=torchweld.compile):
+def compare(case, backend):
     """The first difference from eager, or None, and the compiled program."""
     torch.manual_seed(0)
     reference, call_reference = case.build()
     torch.manual_seed(0)
     candidate, call_candidate = case.build()
-    compiled = compiler(candidate, backend=backend)
+    compiled = torchweld.compile(candidate, backend=backend)
     for number in range(CALLS):
         want = _observe(call_reference, reference, number)
         try:

@@ -11,7 +11,6 @@ import os
 import random
 import signal
 import sys
-import time
 import traceback
 import types
 import warnings
@@ -38,7 +37,7 @@ def observe_eager(name, source):
 
 def compare(name, source, backend, compiler=None, processor_seconds=60):
     """The verdict on a program. ``compiler`` stands in for torchweld."""
-    start = time.process_time()
+    start = _processor_seconds()
     expected = observe_eager(name, source)
     with _loaded(name, source) as run, mock.patch.dict(os.environ, TORCHWELD_STRICT="1"):
         entry = (compiler or torchweld.compile)(run.module.entry, backend=backend)
@@ -55,7 +54,11 @@ def compare(name, source, backend, compiler=None, processor_seconds=60):
             found = f"no answer within {processor_seconds} s of processor time"
         is_compiled = not (found or compiler) and _compiled_answers(entry) - answers > LAST_CALLS / 2
     found = found and f"call {number}: {found}"
-    return Verdict(found, is_compiled, time.process_time() - start, run.last_traceback if found else "")
+    return Verdict(found, is_compiled, _processor_seconds() - start, run.last_traceback if found else "")
+
+
+def _processor_seconds():
+    return sum(os.times()[:4])
 
 
 def _compiled_answers(compiled):

@@ -7,6 +7,6 @@ class Verdict(NamedTuple):
     is_compiled: bool = False
     """Compiled code answered most of the last calls."""
     seconds: float = 0.0
-    """Processor time, without that of a C++ compiler."""
+    """Processor time, the C++ compiler's included."""
     traceback: str = ""
     """Of what the compiled program raised in the call that differed."""

@@ -2,6 +2,7 @@
 
 import gc
 import multiprocessing
+import os
 
 from generator.verdict import Verdict
 
@@ -47,6 +48,8 @@ class Worker:
 
 
 def _serve(pipe):
+    # The jobs already fill the cores, and each of Inductor's own workers would import torch again.
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     from generator.running import compare
 
     # A trace makes many objects, and a full collection over torch's own takes as long as a program.
