@@ -93,9 +93,9 @@ class ForeignWatch:
     def _entering(self, frame: FrameType) -> str | None:
         namespace, code = frame.f_globals, frame.f_code
         module = str(namespace.get("__name__", ""))
-        if code is logging.Logger.handle.__code__:
-            return "it logs"
         name = code.co_name
+        if (module, name) == ("logging", "_log"):
+            return "it logs"
         if module.startswith(_CALLING_OUT) and not name.lstrip("_").startswith(("is_", "get_", "rank_", "check_")):
             return None if "group" in name or not name[0].isalpha() else "it communicates"
         if module.partition(".")[0] in _TRUSTED or is_checked(code):

@@ -7,6 +7,8 @@ from enum import Enum, auto
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+import torch
+
 from torchweld.host.operator_calls import is_registered_operator
 
 
@@ -84,6 +86,7 @@ _TABLE = [
     (OPERATES, rf"({_TENSOR}|{_OPERATORS})\.[\w.<>]+"),
     (OPERATES, r"torch\.nn\.attention\.flex_attention\.(create_\w+|(and|or)_masks|BlockMask(\.[a-z]\w+)?)"),
     (WRITES, r"torch\.nn\.modules\.module\.Module\.(__init__|register_(buffer|parameter))"),
+    (OPERATES, r"torch\.nn\.parameter\.(Buffer|Parameter)"),
     (BUILDS, r"torch\.(_C\.)?Generator"),
     (WRITES, r"torch\.(_C\.)?Generator\.\w+"),
     (LOOKS, r"torch\.(Size|device|dtype|finfo|iinfo|torch_version\.\w+)(\.\w+)?"),
@@ -92,6 +95,9 @@ _TABLE = [
     (LOOKS, r"torch\.(autograd\.grad_mode\.(no|enable)_grad|amp\.autocast_mode\.autocast|_C\.DisableTorchFunction\w*)"),
 ]
 _RULES = [(effect, re.compile(pattern)) for effect, pattern in _TABLE]
+_CALLS_NOTHING = re.compile(
+    r"builtins\.(?!(sorted|min|max|map|filter|iter|list\.sort)$)|(copy|pickle|types|torch\.nn\.modules)\."
+)
 _CONTEXTS = re.compile(
     r"contextlib\.(suppress|nullcontext)|numpy\.[\w.]*errstate|torch\.cuda\.device(_of)?"
     r"|torch\.(autograd\.grad_mode\.(no|enable)_grad|amp\.autocast_mode\.autocast|_C\.DisableTorchFunction\w*)"
@@ -113,7 +119,7 @@ def is_the_programs(function: Any) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def may_call_its_arguments(name: str) -> bool:
-    return not re.match(r"builtins\.(?!(sorted|min|max|map|filter|iter|list\.sort)$)|copy\.|pickle\.|types\.", name)
+    return not _CALLS_NOTHING.match(name)
 
 
 def restores_what_it_sets(manager: Any) -> bool:
@@ -134,6 +140,9 @@ def name_of(callee: Any) -> str:
         # What a mixin's method does depends on the class that it is mixed into.
         is_mixin = name.startswith("collections.abc.")
         return f"{name_of(type(callee.__self__))}.{callee.__name__}" if is_mixin else name
+    if callee is torch.nn.Module.__init__:
+        # Dynamo puts a wrapper of its own round it.
+        return "torch.nn.modules.module.Module.__init__"
     if kind is FunctionType:
         # A decorator's wrapper carries the name of what it wraps, but not its globals.
         return f"{callee.__globals__.get('__name__')}.{callee.__qualname__}"
