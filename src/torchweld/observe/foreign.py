@@ -7,7 +7,6 @@ shown. This watch turns away the code that shows otherwise while it is rehearsed
 import contextvars
 import gc
 import io
-import logging
 import sys
 from collections.abc import Callable, Sequence
 from types import FrameType, ModuleType
