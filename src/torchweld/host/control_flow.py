@@ -11,13 +11,14 @@ State = tuple[Any, ...]
 
 class Flow:
     """``begins`` is told of each operator, ``copying`` of what each of its paths gives, and ``traced`` of its results.
-    That answers whether the operator must run even if nothing uses them.
+    That answers whether the operator must run even if nothing uses them, and is also given a result that is false.
 
     ``is_symbol`` tells a symbolic number from a plain one, which Dynamo hides from the code that it traces.
+    ``unless`` calls a function so that it does no harm where a tensor says that Python would have skipped it.
     """
 
     def __init__(self, *callbacks: Callable[..., Any]) -> None:
-        self.begins, self.copying, self.traced, self.is_symbol = callbacks
+        self.begins, self.copying, self.traced, self.is_symbol, self.unless = callbacks
 
     def truth(self, value: Any) -> Any:
         """A bool where the trace knows it, and else a tensor."""
@@ -29,7 +30,7 @@ class Flow:
         first = self.truth(first)
         if not isinstance(first, torch.Tensor):
             return first and self.truth(second())
-        return first & self.truth(second())
+        return first & self.truth(self.unless(~first, second))
 
     def either(self, first: Any, second: Callable[[], Any]) -> Any:
         return self.negate(self.both(self.negate(first), lambda: self.negate(second())))
@@ -49,7 +50,7 @@ class Flow:
         device = test.device
         self.begins()
         result, token = torch.cond(test, path(then), path(otherwise), ())
-        if self.traced(result):
+        if self.traced(result, token):
             _depend_on(token)
         return result
 
@@ -72,14 +73,14 @@ class Flow:
             return [value.item() if number else value for value, number in zip(values, numbers, strict=True)]
 
         def goes_on(broke: Any, *values: Any) -> Any:
-            return ~broke & self.truth(test(*opened(values)))
+            return ~broke & self.truth(self.unless(broke, lambda: test(*opened(values))))
 
         def body(_: Any, *values: Any) -> Any:
             return self.fresh(tuple([_as_tensor(value) for value in turn(*opened(values))]))
 
         self.begins()
         result = while_loop(goes_on, body, self.fresh(tuple([_as_tensor(value) for value in (stopped, *state)])))
-        if self.traced(result):
+        if self.traced(result, result[0].long() > 1):
             _depend_on(result[0])
         return tuple(opened(tuple(result[1:])))
 

@@ -10,7 +10,6 @@ from contextlib import ExitStack, contextmanager
 from types import CodeType, SimpleNamespace
 from typing import Any
 
-import sympy
 import torch
 from torch._dynamo import exc, symbolic_convert, trace_rules, variables
 from torch._dynamo.output_graph import SubgraphTracer
@@ -24,8 +23,9 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, S
 from torchweld.host.cursor import Cursor
 from torchweld.host.oracle import Oracle
 from torchweld.host.places import FRAMES, Frame, is_optimizer_machinery
+from torchweld.host.scalars import Number, operation_on_numbers
 from torchweld.host.tensors import RELEASE
-from torchweld.host.values import Scope, Value, assert_in_graph, is_tensor, source_name, symbolic_integer
+from torchweld.host.values import Scope, Value, is_tensor, source_name, symbolic_integer
 
 ENTRY_FILE = "<torchweld entry>"
 
@@ -48,7 +48,15 @@ class Listener:
         return None
 
     def guard(self, cursor: Cursor, expression: Any) -> Any | None:
-        """The value of an expression over data-dependent numbers. It is then asserted in the graph."""
+        """The value of an expression over data-dependent numbers. Whoever answers must have it tested."""
+        return None
+
+    def arithmetic(self, cursor: Cursor, name: str, operands: list[Number]) -> Any | None:
+        """A proxy for the scalar tensor that holds the result of an operation on symbolic numbers."""
+        return None
+
+    def extremum(self, cursor: Cursor, function: Any, first: Value, second: Value) -> Value | None:
+        """The result of ``max`` or ``min``."""
         return None
 
     def relies_on(self, cursor: Cursor, expression: Any) -> None:
@@ -156,6 +164,8 @@ class Hooks:
             (trace_rules, "check_file", _skips_file),
             (inputs, "_automatic_dynamic", self._sizes),
             (SubgraphTracer, "create_node", self._new_node),
+            (SubgraphTracer, "create_proxy", self._arithmetic),
+            (variables.BuiltinVariable, "_call_min_max_binary", self._extremum),
             (SideEffects, "check_allowed_side_effect", self._side_effect),
             # A SimpleNamespace sets and gets attributes as any object does, through slots of its own.
             (SideEffects, "cls_supports_mutation_side_effects", lambda ask, cls: cls is SimpleNamespace or ask(cls)),
@@ -245,6 +255,22 @@ class Hooks:
             node.meta[FRAMES] = self.cursor(self._current).frames(with_variables=False)
         return node
 
+    def _arithmetic(
+        self, create: Any, tracer: Any, kind: str, target: Any, args: Any, kwargs: Any, *rest: Any, **options: Any
+    ) -> Any:
+        """Every operation on a symbolic number comes by here, however the program spells it."""
+        tx = self._current
+        if tx is not None and tracer.output_graph.root_tx is self.root:
+            operation = operation_on_numbers(kind, target, args, kwargs)
+            if operation and (tensor := self._ask("arithmetic", self.cursor(tx), *operation)) is not None:
+                return create(tx.output.current_tracer, "call_method", "item", (tensor,), {})
+        return create(tracer, kind, target, args, kwargs, *rest, **options)
+
+    def _extremum(self, choose: Any, builtin: Any, tx: Any, first: Value, second: Value) -> Value:
+        is_ours = self._is_ours(tx) and first is not None and second is not None
+        result = self._ask("extremum", self.cursor(tx), builtin.fn, first, second) if is_ours else None
+        return choose(builtin, tx, first, second) if result is None else result
+
     def _attribute(self, load: Any, tx: Any, name: Any) -> Any:
         if self._is_ours(tx):
             cursor, receiver, attribute = self.cursor(tx), tx.stack[-1], getattr(name, "argval", name)
@@ -276,8 +302,6 @@ class Hooks:
         except GuardOnDataDependentSymNode:
             if not ours or (value := self._ask("guard", self.cursor(tx), expression)) is None:
                 raise
-        fact = {sympy.true: expression, sympy.false: sympy.Not(expression)}[value] if value.is_Boolean else None
-        assert_in_graph(shapes, sympy.Eq(expression, value) if fact is None else fact)
         return value
 
     def _bindings(self, compute: Any, shapes: Any, *rest: Any, **options: Any) -> Any:

@@ -66,17 +66,6 @@ def is_simple(value: Any) -> bool:
     return type(value) in (int, float, bool, str, list, tuple, dict, torch.Size, torch.dtype, torch.device, type(None))
 
 
-def size_that_is(symbol: Any, node: torch.fx.Node) -> tuple[int | None, int] | None:
-    """Which of a node's results, if it has several, and which dimension of it."""
-    example = node.meta["example_value"]
-    results = list(enumerate(example)) if isinstance(example, (tuple, list)) else [(None, example)]
-    for index, result in results:
-        for dim, size in enumerate(result.shape if isinstance(result, torch.Tensor) else ()):
-            if isinstance(size, torch.SymInt) and size.node._expr == symbol:
-                return index, dim
-    return None
-
-
 def assert_in_graph(shapes: Any, fact: Any) -> None:
     require = getattr(shapes, "guard_or_defer_runtime_assert", None) or shapes.defer_runtime_assert
     require(fact, "assumed by torchweld")

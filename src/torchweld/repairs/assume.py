@@ -1,32 +1,33 @@
 """assume: compile the path that this call takes, and test in the graph that later calls take it too."""
 
 import operator
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
 from torchweld.causes import Cause
+from torchweld.host import graph_inputs
 from torchweld.host.attempts import symbols_named_by
 from torchweld.host.cursor import Cursor, Declined
+from torchweld.host.facts import fact_that
+from torchweld.host.graphs import graphs_in
 from torchweld.host.places import Frame, frame_of
-from torchweld.host.tensors import KEEPS_ASSERTIONS, require
-from torchweld.host.values import Value, size_that_is
+from torchweld.host.scalars import Number
+from torchweld.host.tensors import KEEPS_ASSERTIONS
+from torchweld.host.values import Value
 from torchweld.plan.entry import Entry, Site
+from torchweld.repairs import arithmetic
 from torchweld.repairs.base import Attempt, Obstacle, Repair, in_backward, where
-from torchweld.repairs.speculation import FIRST_STATUS
+from torchweld.repairs.speculation import Untested
+from torchweld.repairs.wrong_paths import make_harmless
 from torchweld.source.definition import definition_of, site_of
 from torchweld.source.pieces import loop_steered_at
 
-_STATUS = "torchweld_status"
 _MOST_BRANCHES = 512
-_HOLDS_SIZES = (torch.Tensor, tuple, list)
-_INDEXING = ("index", "gather", "scatter", "getitem", "setitem", "take", "put", "nll_loss", "cross_entropy")
-_INDEXING_BY_FIRST = ("embedding", "one_hot", "bincount")
-_DIVIDING = ("div", "mod", "remainder")
 _ACTION = "compiles the path that was taken and tests it on every call; on a miss eager answers"
+_DOMAIN_ACTION = "tests on every call that Python would not raise; on a miss eager answers"
 
 
 class Assume(Repair):
@@ -37,8 +38,6 @@ class Assume(Repair):
         self._sites: dict[str, Site | None] = {}
         """Where each data-dependent integer is read."""
         self._backend_has_asked, self._symbols = any(entry.get("known") for entry in self.entries), 0
-        self._fixed: list[tuple[Node, tuple[int | None, int] | None, int | Node, Entry]] = []
-        """The reads whose assumed value must be tested by tensor operators."""
 
     @classmethod
     def propose(cls, obstacle: Obstacle) -> Iterator[Entry]:
@@ -61,17 +60,7 @@ class Assume(Repair):
             return None
         test = torch.eq if outcome else torch.ne
         failed = cursor.call(test, cursor.method(cursor.as_tensor(tensor), "reshape", ()), 0)
-        if cursor.in_subgraph:
-            # Nothing can leave a subgraph but its results, so the test raises on the host.
-            cursor.call(require, cursor.call(operator.eq, cursor.method(cursor.method(failed, "long"), "item"), 0))
-            self.attempt.speculation.guesses[f"subgraph {len(self.attempt.speculation.guesses)}"] = entry
-        else:
-            status = cursor.call(torch.mul, failed, FIRST_STATUS - len(self.attempt.speculation.branches))
-            if self.attempt.speculation.status is not None:
-                status = cursor.call(torch.maximum, self.attempt.speculation.status, status)
-            cursor.node(status).meta[_STATUS] = True
-            self.attempt.speculation.status = status
-            self.attempt.speculation.branches.append(entry)
+        self.attempt.speculation.assume_not(cursor, failed, entry)
         self.attempt.record(entry, frame, "a tensor's value decides which way Python goes", _ACTION)
         self.attempt.witness("truth", entry, cursor, outcome=outcome, tested=cursor.tested_span)
         return outcome
@@ -118,11 +107,39 @@ class Assume(Repair):
             entry, message = Entry.of(self.name, Cause.DATA_DEPENDENT_SHAPE, site), "is needed as a Python number"
         if entry is None:
             return None
-        self.attempt.speculation.guesses.update(dict.fromkeys(origins, entry))
+        self.attempt.speculation.assume_fact(cursor, fact_that(expression, value), entry)
         self.attempt.record(entry, frame, f"a number that comes from a tensor's values {message}", _ACTION)
         facts = {"expression": expression, "value": value, "reads": cursor.reads_in(expression)}
         self.attempt.witness("guard", entry, cursor, tested=cursor.tested_span, **facts)
         return value
+
+    def arithmetic(self, cursor: Cursor, name: str, operands: list[Number]) -> Any | None:
+        marker = cursor.newest_node()
+
+        def domain(fails: Any, can_follow: bool) -> bool:
+            cursor.add_examples(marker)
+            return self._assume_domain(cursor, name, cursor.tensor_of(fails), can_follow)
+
+        try:
+            return arithmetic.compute(cursor, name, operands, domain)
+        finally:
+            cursor.add_examples(marker)
+
+    def _assume_domain(self, cursor: Cursor, name: str, fails: Value, can_follow: bool) -> bool:
+        """Unlike a branch, this is as likely to hold on a loop's last turn as on its first."""
+        frame, site = where(cursor)
+        if not may_add_a_test(self.attempt, cursor, site, on_every_turn=True):
+            raise Declined(f"the graph cannot test here whether Python would raise in {name}")
+        is_inside = cursor.in_subgraph or not cursor.real(fails)
+        if not (is_inside or can_follow):
+            raise Declined(f"Python answers {name} of this number otherwise than a graph would")
+        entry = Entry.of(self.name, Cause.SCALAR_EXTRACTION, site, domain=True)
+        self.attempt.speculation.assume_not(cursor, fails if is_inside else cursor.call(operator.invert, fails), entry)
+        self.attempt.record(entry, frame, "Python's arithmetic can raise on a number like this", _DOMAIN_ACTION)
+        return is_inside
+
+    def extremum(self, cursor: Cursor, function: Any, first: Value, second: Value) -> Value | None:
+        return arithmetic.extremum(cursor, function, first, second)
 
     def _by_chance(self, cursor: Cursor, expression: Any, symbol: Any) -> bool:
         origin = cursor.oracle.origins.get(symbol)
@@ -161,20 +178,13 @@ class Assume(Repair):
             if entry is None or not may_assume(self.attempt, cursor, site):
                 continue
             value = cursor.evaluate(symbol)
-            cursor.assume(symbol, value, at_least=2 if entry.get("known") == "plural" and value >= 2 else None)
-            self.attempt.speculation.guesses[symbol.name] = entry
+            fact = symbol >= 2 if entry.get("known") == "plural" and value >= 2 else fact_that(symbol, value)
+            self.attempt.speculation.assume_fact(cursor, fact, entry)
             self.attempt.record(entry, frame, "the backend must know more about a size that depends on data", _ACTION)
 
     def finish(self, cursor: Cursor) -> None:
         self._tell_the_backend(cursor)
-        for symbol, node, value in cursor.fixed_integers():
-            guess = self.attempt.speculation.guesses.get(symbol.name)
-            if guess is None or (KEEPS_ASSERTIONS and not isinstance(node.meta["example_value"], _HOLDS_SIZES)):
-                continue
-            place = size_that_is(symbol, node)
-            if value is None or not cursor.is_outermost(node) or (place is None and node.target != "item"):
-                raise self.attempt.refuse(guess, "the compiled graph would not test the assumption")
-            self._fixed.append((node, place, value, guess))
+        self.attempt.speculation.reach_the_end(cursor)
 
     def backend_failed(self, error: BaseException) -> Iterator[Entry]:
         sites, first = [self._sites.get(name) for name in symbols_named_by(error)], 0
@@ -186,57 +196,26 @@ class Assume(Repair):
                 yield from [entry for entry in _for_the_backend(site)[first:] if entry not in self.entries][:1]
 
     def prepare(self, graph: GraphModule) -> None:
-        """Return the status last, and keep a wrong path from indexing out of bounds or dividing by zero."""
-        status: Node | None = None
-        for node in list(graph.graph.nodes):
-            if node.meta.get(_STATUS):
-                status = node
-            elif node.op == "output" and (status := self._with_fixed_numbers(graph, node, status)) is not None:
-                node.args = ((*node.args[0], status),)
-            elif status is not None:
-                _disarm(graph, node, status)
-        graph.recompile()
-
-    def _with_fixed_numbers(self, graph: GraphModule, output: Node, status: Node | None) -> Node | None:
-        """AOTAutograd takes a size that the trace has fixed for a constant, and drops the assertion on it."""
-        for read, place, value, entry in self._fixed:
-            number = _as_tensor(partial(_add_before, graph, read.next), read, place)
-            add = partial(_add_before, graph, output)
-            failed = add(torch.any, add(torch.ne, number, value))
-            own = add(torch.mul, failed, FIRST_STATUS - len(self.attempt.speculation.branches))
-            status = own if status is None else add(torch.maximum, status, own)
-            self.attempt.speculation.status = status
-            self.attempt.speculation.branches.append(entry)
-        return status
+        can_miss = not (self.attempt.runs_only_once or graph_inputs.communicates(graph, ()))
+        arithmetic.keep_on_the_device(graph)
+        try:
+            self.attempt.speculation.add_tests(graph, can_miss and self.attempt.may(self.name))
+        except Untested as untested:
+            why = "the compiled graph would not test the assumption"
+            raise (self.attempt.refuse(untested.entry, why) if untested.entry else Declined(why)) from None
+        make_harmless(graph)
+        for part in graphs_in(graph):
+            part.recompile()
 
 
-def may_assume(attempt: Attempt, cursor: Cursor, site: Site | None) -> bool:
-    if cursor.in_subgraph and not KEEPS_ASSERTIONS:
+def may_assume(attempt: Attempt, cursor: Cursor, site: Site | None, on_every_turn: bool = False) -> bool:
+    if (cursor.in_subgraph and not KEEPS_ASSERTIONS) or (attempt.loops and not on_every_turn):
         return False
-    return attempt.may(Assume.name, site) and not (attempt.runs_only_once or attempt.loops or in_backward(cursor))
+    return attempt.may(Assume.name, site) and not (attempt.runs_only_once or in_backward(cursor))
 
 
-def may_add_a_test(attempt: Attempt, cursor: Cursor, site: Site | None) -> bool:
-    return may_assume(attempt, cursor, site) and len(attempt.speculation.branches) < _MOST_BRANCHES
-
-
-def _add_before(graph: GraphModule, before: Node, function: Any, *operands: Any) -> Node:
-    with graph.graph.inserting_before(before):
-        node = graph.graph.call_function(function, operands)
-    node.meta["example_value"] = function(*(o.meta["example_value"] if isinstance(o, Node) else o for o in operands))
-    node.meta["stack_trace"] = before.meta.get("stack_trace")
-    return node
-
-
-def _as_tensor(add: Callable[..., Node], read: Node, place: tuple[int | None, int] | None) -> Any:
-    """The number that ``read`` takes from data, by operators that no compiler can answer from sizes."""
-    if place is None:
-        return add(torch.clone, read.args[0])
-    if getattr(read.target, "__name__", read.target) in ("nonzero", "argwhere", "where") and read.args:
-        return add(torch.count_nonzero, read.args[0])
-    result = read if place[0] is None else add(operator.getitem, read, place[0])
-    everywhere = add(torch.logical_or, add(torch.eq, result, result), add(torch.ne, result, result))
-    return add(torch.sum, everywhere, place[1])
+def may_add_a_test(attempt: Attempt, cursor: Cursor, site: Site | None, on_every_turn: bool = False) -> bool:
+    return may_assume(attempt, cursor, site, on_every_turn) and len(attempt.speculation.branches) < _MOST_BRANCHES
 
 
 def _for_the_backend(site: Site | None) -> list[Entry]:
@@ -247,27 +226,3 @@ def _for_the_backend(site: Site | None) -> list[Entry]:
 def _is_loop_test(frame: Frame | None) -> bool:
     definition = frame and definition_of(frame.code, frame.namespace)
     return bool(frame and definition and loop_steered_at(definition, frame.line, frame.span))
-
-
-def _disarm(graph: GraphModule, node: Node, status: Node) -> None:
-    name = str(getattr(node.target, "__name__", node.target))
-    operands = node.all_input_nodes
-    if any(word in name for word in _INDEXING_BY_FIRST):
-        operands, harmless = operands[:1], 0
-    elif any(word in name for word in (*_INDEXING, *_DIVIDING)) or _is_subgraph_call(node):
-        operands = [operand for operand in operands if not node.args or operand is not node.args[0]]
-        harmless = int(any(word in name for word in _DIVIDING))
-    else:
-        return
-    for operand in operands:
-        example = operand.meta.get("example_value")
-        if isinstance(example, torch.Tensor) and example.dtype in (torch.int64, torch.int32) and example.dim():
-            with graph.graph.inserting_before(node):
-                missed = graph.graph.call_function(torch.ne, (status, 0))
-                safe = graph.graph.call_function(torch.where, (missed, harmless, operand))
-            safe.meta.update(example_value=example, stack_trace=node.meta.get("stack_trace"))
-            node.replace_input_with(operand, safe)
-
-
-def _is_subgraph_call(node: Node) -> bool:
-    return "checkpoint" in str(node.target)

@@ -43,18 +43,8 @@ def sorted_pairs(pairs: Any) -> list[Any]:
     return [(key, table[key]) for key in sorted(table)]
 
 
-def on_a_tensor(operator: Any, number: Any) -> Any:
-    """A function of ``math``. Where that would raise, the result is not finite, and eager answers."""
-    result = operator(_as_double(number))
-    if result.dtype is not torch.bool and not result.isfinite():
-        raise ValueError("math domain error")
-    return result.item()
-
-
-def _as_double(number: Any) -> torch.Tensor:
-    if isinstance(number, torch.Tensor):
-        return number.detach().reshape(()).double()
-    return torch.scalar_tensor(number, dtype=torch.float64)
+def quotient_and_remainder(dividend: Any, divisor: Any) -> tuple[Any, Any]:
+    return dividend // divisor, dividend % divisor
 
 
 def needs_plain_numbers(function: Any) -> bool:
@@ -62,6 +52,5 @@ def needs_plain_numbers(function: Any) -> bool:
 
 
 _UNARY = ("isnan", "isinf", "isfinite", "exp", "expm1", "log", "log10", "log1p", "sin", "cos", "tan", "tanh", "erf")
-_NOT_SYMBOLIC = {*_UNARY, "pow", "atan2", "lgamma", "gamma", "hypot", "fmod"}
-MATH = {name: getattr(torch, name) for name in _UNARY}
+_NOT_SYMBOLIC = {*_UNARY, "asin", "acos", "sinh", "cosh", "pow", "atan2", "lgamma", "gamma", "hypot", "fmod"}
 OPERATORS = {function.__name__: function for function in (equal, allclose, is_nonzero)}

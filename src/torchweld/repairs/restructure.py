@@ -1,5 +1,6 @@
 """restructure: a loop or a branch that a tensor steers becomes an operator that holds all its paths."""
 
+import math
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,14 +13,18 @@ from torchweld.host.control_flow import new_flow
 from torchweld.host.cursor import Cursor, Declined
 from torchweld.host.graphs import example_value
 from torchweld.host.reads import makers_of
+from torchweld.host.safe_operators import Hazard, hazard_of
+from torchweld.host.scalars import is_item
 from torchweld.host.tensors import may_assert, may_draw, may_write_in_place
 from torchweld.host.values import Value
 from torchweld.plan.entry import Entry
 from torchweld.repairs import rephrasings
 from torchweld.repairs.assume import may_add_a_test
 from torchweld.repairs.base import Attempt, Obstacle, Repair, where
+from torchweld.repairs.formulas import PARTIAL_MATH, TOTAL_MATH
 from torchweld.repairs.origins import Origins
 from torchweld.repairs.size_arithmetic import from_sizes
+from torchweld.repairs.wrong_paths import UNLESS
 from torchweld.source.definition import definition_of
 from torchweld.source.pieces import LOOP, PEELED_LOOP, can_cut, flows_round
 
@@ -77,16 +82,32 @@ class Restructure(Repair):
             results = inner.tensors_in(args[0])
             self._copied += [(entry, tensor, inner.writes_so_far(tensor)) for tensor in results]
             self._origins.operator_gives(entry, [inner.example(tensor) for tensor in results])
-            has_effects = any(may_assert(path) or may_draw(path) for path in paths)
-            return inner.wrap(has_effects or len(self.attempt.speculation.guesses) != guesses)
+            has_tests = speculation.hidden != hidden
+            if has_tests and not inner.in_subgraph:
+                speculation.wait_for(inner, args[1])
+                speculation.hidden = hidden
+            return inner.wrap(has_tests or any(may_assert(path) or may_draw(path) for path in paths))
+
+        def unless(inner: Cursor, args: list[Value], _: object) -> Value:
+            """Python would not evaluate the second half of an ``and`` whose first is false."""
+            marker = inner.newest_node()
+            result = inner.call(args[1])
+            for node in inner.nodes_since(marker):
+                if hazard_of(node, None) is Hazard.UNKNOWN and not is_item(node):
+                    raise Declined("a part of its test must not run where Python would skip it")
+                node.meta.setdefault(UNLESS, []).append(inner.node(args[0]))
+            return result
 
         def is_symbol(inner: Cursor, args: list[Value], _: object) -> Value:
             return inner.wrap(inner.kind(args[0]) == "symbol")
 
         parameters, is_loop = cursor.inputs_with_gradients(), entry.get("form") in (LOOP, PEELED_LOOP)
-        draws, guesses = cursor.python_draws(), len(self.attempt.speculation.guesses)
+        speculation = self.attempt.speculation
+        draws, hidden = cursor.python_draws(), speculation.hidden
+        if is_loop and hidden and not cursor.in_subgraph:
+            raise Declined("it could start before an assumption in an earlier subgraph has been tested")
         self.attempt.loops += is_loop
-        flow = cursor.call(new_flow, *map(cursor.callback, (begins, copying, traced, is_symbol)))
+        flow = cursor.call(new_flow, *map(cursor.callback, (begins, copying, traced, is_symbol, unless)))
         result = cursor.call(piece, flow, *inputs)
         self.attempt.loops -= is_loop
         if torch.is_grad_enabled() and cursor.inputs_with_gradients() != parameters:
@@ -134,12 +155,10 @@ class Restructure(Repair):
         if name == "sorted" and len(args) == 1 and not kwargs and cursor.is_dict_items(args[0]):
             self.attempt.witness("rephrasing", None, cursor, name=name)
             return cursor.call(rephrasings.sorted_pairs, args[0])
-        if name in rephrasings.MATH and rephrasings.needs_plain_numbers(cursor.peek(callee)):
-            is_data = len(args) == 1 and (cursor.is_tensor(args[0]) or cursor.comes_from_data(args[0]))
-            if not is_data:
-                return None
-            self.attempt.witness("rephrasing", None, cursor, name=name)
-            return cursor.call(rephrasings.on_a_tensor, rephrasings.MATH[name], args[0])
+        if name in (*TOTAL_MATH, *PARTIAL_MATH, "fabs", "pow") and cursor.peek(callee) is getattr(math, name):
+            return None if kwargs else self._math(cursor, name, args)
+        if cursor.peek(callee) is divmod and any(cursor.kind(value) == "symbol" for value in args):
+            return cursor.call(rephrasings.quotient_and_remainder, *args, **kwargs)
         if name == "is_inference" and cursor.is_method(callee) and cursor.is_torch_operator(callee):
             return self._is_inference(cursor, cursor.receiver(callee))
         if name == "apply" and (apart := _told_apart(cursor, args)) is not None:
@@ -158,6 +177,18 @@ class Restructure(Repair):
                 cursor.call(rephrasings.tolist, *operands) if cursor.example(operands[0]).is_floating_point() else None
             )
         return self._with_plain_sizes(cursor, callee, args, kwargs)
+
+    def _math(self, cursor: Cursor, name: str, args: list[Value]) -> Value | None:
+        """Dynamo wants a plain number for most of ``math``."""
+        is_data = any(cursor.kind(value) == "tensor" or cursor.comes_from_data(value) for value in args)
+        if not is_data or not all(cursor.kind(value) in ("tensor", "symbol", "constant") for value in args):
+            return None
+        if rephrasings.needs_plain_numbers(getattr(math, name)):
+            self.attempt.witness("rephrasing", None, cursor, name=name)
+        numbers = [cursor.method(value, "item") if cursor.is_tensor(value) else value for value in args]
+        if not any(cursor.kind(number) == "symbol" for number in numbers):
+            return cursor.call(getattr(math, name), *numbers)
+        return cursor.on_numbers(getattr(math, name), *numbers)
 
     def _is_inference(self, cursor: Cursor, tensor: Value) -> Value | None:
         """The guards on the inputs' dispatch keys cover this, and inference mode with it."""

@@ -1,13 +1,16 @@
 """What the trace has done so far: the numbers it has read, its writes and its draws."""
 
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torchweld.host.cursor.declining import Declined
 from torchweld.host.cursor.looking import Looking
 from torchweld.host.reads import Read, read_of
+from torchweld.host.scalars import Number, is_item
 from torchweld.host.tensors import version
 from torchweld.host.values import (
     Value,
@@ -53,23 +56,39 @@ class History(Looking):
         bound = ((symbol, node) for node in nodes for symbol in node.meta.get("unbacked_bindings") or ())
         return [(symbol, node) for symbol, node in bound if symbol.is_integer and shapes.replace(symbol) == symbol]
 
-    def fixed_integers(self) -> list[tuple[Any, torch.fx.Node, int | torch.fx.Node | None]]:
-        """Each symbol that the graph reads from data and has come to treat as another number, with that number."""
-        shapes, nodes = self._output.shape_env, self._output.root_tracer.graph.nodes
-        bound = [(symbol, node) for node in nodes for symbol in node.meta.get("unbacked_bindings") or ()]
-        bound += [(symbol, node) for symbol, node in self.oracle.origins.items() if not self.is_outermost(node)]
+    @property
+    def shapes(self) -> Any:
+        return self._output.shape_env
 
-        def number_for(symbol: Any) -> int | torch.fx.Node | None:
-            if (value := shapes.replace(symbol)).is_Integer:
-                return int(value)
-            numbers = ((n, n.meta.get("example_value")) for n in nodes)
-            equal = ((n, e) for n, e in numbers if isinstance(e, torch.SymInt) and e.node.expr == value)
-            return next((n for n, e in equal if symbol not in e.node._expr.free_symbols), None)
+    def data_dependent_symbols(self, expression: Any) -> list[Any]:
+        return [symbol for symbol in expression.free_symbols if symbol in self.oracle.origins]
 
-        return [(s, node, number_for(s)) for s, node in bound if s.is_integer and shapes.replace(s) != s]
+    def is_plain_branch(self, fact: Any) -> bool:
+        """Whether a fact is about truth values alone, and Python asks for it, not an operator."""
+        reads = [self.oracle.origins.get(symbol) for symbol in fact.free_symbols]
+        newest = self.newest_node()
+        are_truths = all(
+            read is not None and is_item(read) and isinstance(read.meta["example_value"], torch.SymBool)
+            for read in reads
+        )
+        return are_truths and not self.in_subgraph and newest is not None and "example_value" in newest.meta
 
-    def is_outermost(self, node: torch.fx.Node) -> bool:
-        return node.graph is self._output.root_tracer.graph
+    def is_known(self, truth: Any) -> bool:
+        """Whether a symbolic truth value holds for every call. No guard is added."""
+        return bool(statically_known_true(truth))
+
+    def present_value(self, number: Number) -> Any:
+        """None in a subgraph, which this call may never enter."""
+        if number.is_constant or self.in_subgraph:
+            return number.example if number.is_constant else None
+        return self.evaluate(number.example.node.expr)
+
+    def newest_node(self) -> torch.fx.Node | None:
+        return next(iter(reversed(self._output.current_tracer.graph.nodes)), None)
+
+    def nodes_since(self, marker: torch.fx.Node | None) -> list[torch.fx.Node]:
+        newest_first = reversed(self._output.current_tracer.graph.nodes)
+        return list(itertools.takewhile(lambda node: node is not marker, newest_first))[::-1]
 
     def is_unread(self, found: Any) -> bool:
         """Whether the trace has yet to look into a list or another mutable object."""

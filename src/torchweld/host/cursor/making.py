@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-import sympy
 import torch
 from torch._dynamo import source, variables
+from torch._dynamo.utils import get_fake_value, set_example_value
 from torch._dynamo.variables.base import VariableTracker
-from torch._dynamo.variables.builder import SourcelessBuilder, VariableBuilder
+from torch._dynamo.variables.builder import SourcelessBuilder, VariableBuilder, wrap_fx_proxy
 from torch._dynamo.variables.tensor import SymNodeVariable
 
 from torchweld.host.cursor.guarding import Guarding
@@ -87,5 +87,23 @@ class Making(Guarding):
         """Whether a relation between numbers holds now. Later calls must agree."""
         return bool(self.specialized(self.call(relation, *operands)))
 
-    def assume(self, symbol: Any, value: Any, at_least: int | None) -> None:
-        assert_in_graph(self._output.shape_env, sympy.Ge(symbol, at_least) if at_least else sympy.Eq(symbol, value))
+    def take_for_granted(self, fact: Any) -> None:
+        """Let torch reason from a fact. It asserts what it can of that, and leaves out the rest without a word."""
+        assert_in_graph(self._output.shape_env, fact)
+
+    def proxy_call(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        """Add a node. Operators on the proxy add more, and ``add_examples`` must follow."""
+        return self._output.create_proxy("call_function", function, args, kwargs)
+
+    def add_examples(self, marker: torch.fx.Node | None) -> None:
+        """Run the nodes after ``marker`` on fake tensors, where Dynamo has not."""
+        for node in self.nodes_since(marker):
+            if node.op.startswith("call") and "example_value" not in node.meta:
+                set_example_value(node, get_fake_value(node, self._tx))
+
+    def tensor_of(self, proxy: Any) -> Value:
+        return wrap_fx_proxy(self._tx, proxy.clone())
+
+    def on_numbers(self, function: Any, *numbers: Value) -> Value:
+        """Trace a function of symbolic numbers that Dynamo would not put into the graph."""
+        return wrap_fx_proxy(self._tx, self.proxy_call(function, *(number.as_proxy() for number in numbers)))
