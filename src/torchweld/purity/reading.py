@@ -1,4 +1,4 @@
-"""The half of a pure run that knows which objects it has made, and which it has found outside."""
+"""The part of a pure run that knows which objects it has made, and which it has found outside."""
 
 import importlib.util
 import sys

@@ -13,7 +13,6 @@ import builtins
 import dataclasses
 import enum
 import functools
-import inspect
 from collections.abc import Callable, Collection, Sequence
 from types import FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any
@@ -21,7 +20,7 @@ from typing import Any
 import torch
 
 from torchweld.host.modes import uncompiled
-from torchweld.purity import generators, reach
+from torchweld.purity import reach
 from torchweld.purity.functions import CACHED, checked, is_checked, is_in_cache
 from torchweld.purity.known_calls import (
     KNOWN_PACKAGES,
@@ -32,17 +31,15 @@ from torchweld.purity.known_calls import (
     name_of,
     receiver_of,
 )
+from torchweld.purity.operating import Operating
 from torchweld.purity.reach import ATOMS, CONTAINERS
-from torchweld.purity.reading import Reading, Stale
+from torchweld.purity.reading import Stale
 
 _ONLY_STORE = ("list.append", "set.add", "setattr", "__setattr__", ".setdefault")
 _ITERATE_PURELY = ("os", "collections", "collections.abc", "enum", "torch._tensor", "torch.nn.modules.container")
 
 
-class PureRun(Reading):
-    """``streams``: those that the piece may draw from; None allows all. ``take_backs`` gets what undoes the draws,
-    but for those from the generators whose ids are in ``saved``, which an earlier piece of the call has seen to."""
-
+class PureRun(Operating):
     def __init__(
         self,
         take_backs: list[Callable[[], Any]],
@@ -50,14 +47,9 @@ class PureRun(Reading):
         stale: Callable[[], Stale] | None = None,
         saved: set[int] | None = None,
     ) -> None:
-        super().__init__(stale)
-        self._take_backs, self._streams = take_backs, streams
-        self._saved = set() if saved is None else saved
-        self._torch_state: Any = None
+        super().__init__(take_backs, streams, stale, saved)
         self._callbacks: dict[int, tuple[Any, Any]] = {}
-        self.drawn: set[str] = set()
-        self.has_operated = False
-        """It has called an operator of torch's."""
+        """Each stand-in for a callback, by its id, with the callback."""
 
     def result_of(self, piece: Callable[..., Any], inputs: Sequence[Any]) -> Any:
         """Raises ``Stopped``, or what the piece raises."""
@@ -68,8 +60,7 @@ class PureRun(Reading):
                 raise
         if self.stopped is not None:
             raise self.stopped
-        if self._torch_state is not None and self._torch_state != list(map(generators.bytes_of, _torch_states())):
-            self._may_draw_from("torch")
+        self._look_for_torchs_draws()
         if type(result) not in ATOMS:
             self._require_finished(result)
         return result
@@ -259,21 +250,6 @@ class PureRun(Reading):
             result = callee(*map(self._iterated, args), **kwargs)
         return self.made(result) if effect is Effect.BUILDS and type(result) not in ATOMS else result
 
-    def _before_operator(self, callee: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if name.startswith("torch."):
-            self.has_operated = True
-            if self._torch_state is None:
-                self._save_torchs_streams()
-            if kwargs.get("generator") is not None:
-                self._before_draw(kwargs["generator"])
-        named = {**dict(zip(_parameters_of(callee), args, strict=False)), **kwargs} if _may_take_out(name) else kwargs
-        written = [named.get("out"), *args[getattr(callee, "nin", len(args)) :]]
-        if named.get("inplace") or (named.get("copy") is False and "nan_to_num" in name):
-            written.append(args[0])
-        for target in reach.with_contents(written) or ():
-            if reach.has_memory(target):
-                self.own(target)
-
     def _given_checked_arguments(self, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = callee(*map(self._argument, args), **{name: self._argument(value) for name, value in kwargs.items()})
         if self._callbacks and type(result).__dictoffset__ and not callable(result):
@@ -308,39 +284,6 @@ class PureRun(Reading):
         self._callbacks[id(callback)] = callback, value
         return callback
 
-    # Drawing
-
-    def _may_draw_from(self, stream: str) -> None:
-        if self._streams is not None and stream not in self._streams:
-            self.stop("it draws random numbers that it did not draw when it was traced")
-        self.drawn.add(stream)
-
-    def _before_draw(self, generator: Any) -> None:
-        if id(generator) in self._made:
-            return
-        self._may_draw_from(generators.stream_of(generator))
-        if id(generator) in self._saved:
-            return
-        if (take_back := generators.saved(generator)) is None:
-            self.stop(f"it draws from a {type(generator).__name__}, which cannot be undone")
-        self._saved.add(id(generator))
-        self._take_backs.append(take_back)
-
-    def _save_torchs_streams(self) -> None:
-        """No name tells which operators draw, so the streams are compared afterwards."""
-        states = _torch_states()
-        self._torch_state = list(map(generators.bytes_of, states))
-        for generator, state in zip(_torch_generators(), states, strict=True):
-            self._take_backs.append(functools.partial(generator.set_state, state))
-
-
-def _torch_generators() -> list[torch.Generator]:
-    return [torch.default_generator, *torch.cuda.default_generators]
-
-
-def _torch_states() -> list[torch.Tensor]:
-    return [generator.get_state() for generator in _torch_generators()]
-
 
 def _only_stores_its_fields(cls: type) -> bool:
     """A dataclass's ``__init__`` has no source."""
@@ -350,23 +293,3 @@ def _only_stores_its_fields(cls: type) -> bool:
     factories = {field.default_factory for field in dataclasses.fields(cls)}
     is_generated = initialize.__code__.co_filename.startswith("<")
     return is_generated and not is_the_programs(cls.__setattr__) and factories <= {dataclasses.MISSING, list, dict, set}
-
-
-def _may_take_out(name: str) -> bool:
-    return name.startswith(("numpy.", "torch.nn.functional."))
-
-
-def _parameters_of(callee: Any) -> tuple[str, ...]:
-    unbound = (
-        getattr(type(receiver), callee.__name__, callee) if (receiver := receiver_of(callee)) is not None else callee
-    )
-    return _positional_parameters(unbound)
-
-
-@functools.lru_cache(maxsize=1024)
-def _positional_parameters(function: Any) -> tuple[str, ...]:
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):
-        return ()
-    return tuple(parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD)

@@ -42,7 +42,11 @@ class Generalize(Repair):
         try:
             table, position = cursor.recipe(container), cursor.recipe(index)
             items = table(cursor.scope)
-            if type(items) not in (list, tuple) or cursor.changes([id(items)]):
+            if (
+                type(items) not in (list, tuple)
+                or cursor.changes([id(items)])
+                or id(items) in self.attempt.written_later
+            ):
                 return None
             item = items[position(cursor.scope)]
         except (Declined, IndexError):
