@@ -112,6 +112,10 @@ class Looking(Standing):
         """It existed before the call."""
         return self._origin(value) is not None
 
+    def is_function_context(self, value: Value) -> bool:
+        """The ``ctx`` of an autograd.Function."""
+        return type(value).__name__ == "AutogradFunctionContextVariable"
+
     def is_hoisted(self, value: Value) -> bool:
         return (origin := self._origin(value)) is not None and source_name(origin).startswith(f"L[{HOISTED!r}]")
 
@@ -172,7 +176,8 @@ class Looking(Standing):
         fields = vars(unwrapped(value))
         if type(unwrapped(value)).__name__ == "LoggingLoggerVariable" and "value" not in fields and value.source:
             return self.reader(value.source)(self._scope)
-        return fields.get("value", fields.get("fn"))
+        # Some builtins have a class of their own, which holds the function.
+        return fields.get("value", fields.get("fn", vars(type(unwrapped(value))).get("_fn")))
 
     def name_of(self, callee: Value) -> str | None:
         """The name of a function or a method."""
