@@ -1,13 +1,13 @@
 """configure: one of Dynamo's switches, for this program alone."""
 
-import ast
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from torchweld.causes import Cause
 from torchweld.host import control_flow, kernels
@@ -16,8 +16,9 @@ from torchweld.host.places import frame_of, frames_of, is_infrastructure, is_opt
 from torchweld.host.tracer import supported
 from torchweld.host.values import Value
 from torchweld.plan.entry import Entry
+from torchweld.repairs.autograd_calls import AutogradCalls
 from torchweld.repairs.base import Attempt, Obstacle, Repair, where
-from torchweld.source import names
+from torchweld.repairs.repeatable_writes import can_repeat
 from torchweld.source.definition import definition_of, site_of
 from torchweld.source.pieces import statement_at
 
@@ -33,6 +34,8 @@ class Switch:
 
 _STATE_UNDER_CHECKPOINT = "state-under-checkpoint"
 _NEEDLESS_LEAVES = "needless-leaves"
+_AUTOGRAD_CALLS = "autograd-calls"
+_ABOUT_GRADIENTS = ("requires_grad", "grad_fn", "grad", "is_leaf", "retain_grad", "register_hook", "backward")
 _STRIDES_IN_BACKWARD = "strides-in-backward"
 EAGER_BRANCHES = Entry.of("configure", Cause.WRONG_RESULT, switch="eager-branches")
 """Libraries ask whether they are being compiled, and some then do something else than in eager."""
@@ -54,8 +57,11 @@ SWITCHES = {
         Cause.UNSUPPORTED_OP,
         "makes the gradients contiguous, and lets the backward read their strides",
     ),
-    "autograd-calls": Switch(
-        {"trace_autograd_ops": True}, r"trace_autograd_ops", Cause.UNSUPPORTED_OP, "lets Dynamo trace autograd calls"
+    _AUTOGRAD_CALLS: Switch(
+        {"trace_autograd_ops": True},
+        r"autograd\.grad.*trace_autograd_ops",
+        Cause.UNSUPPORTED_OP,
+        "lets Dynamo trace autograd calls",
     ),
     _NEEDLESS_LEAVES: Switch(
         {}, r"requires_grad_\b", Cause.UNSUPPORTED_OP, "leaves the call out, as nothing can read that gradient"
@@ -82,6 +88,9 @@ class Configure(Repair):
         super().__init__(attempt)
         self._unmarked: set[Node] = set()
         self._switched = {str(entry.get("switch")): entry for entry in self.entries if entry.get("switch") in SWITCHES}
+        self._autograd = AutogradCalls() if _AUTOGRAD_CALLS in self._switched else None
+        self._read_below: dict[CodeType, set[str]] = {}
+        """In subgraphs: for each function, the attributes that its callees have read."""
         for name, entry in self._switched.items():
             attempt.settings.update(SWITCHES[name].settings)
             if name not in (_STATE_UNDER_CHECKPOINT, _NEEDLESS_LEAVES):
@@ -101,6 +110,8 @@ class Configure(Repair):
         for position, parameter in kernels.compile_time_parameters(callee).items():
             self._specialize(cursor, parameter, *((args, position) if position < len(args) else (kwargs, parameter)))
         name = cursor.name_of(callee)
+        if self._autograd is not None:
+            self._autograd.call(cursor, callee, args, kwargs)
         if name == "graph_break" and is_optimizer_machinery(cursor.frames(False)[-1].file):
             # torch breaks the graph round an optimizer's step only to have it compiled without gradients.
             return cursor.wrap(None)
@@ -128,12 +139,29 @@ class Configure(Repair):
         self.attempt.record(EAGER_BRANCHES, frames[-1], message, "tells it that it is not being compiled")
         return cursor.wrap(False)
 
+    def attribute(self, cursor: Cursor, receiver: Value, name: str) -> Value | None:
+        if _STATE_UNDER_CHECKPOINT in self._switched and cursor.in_subgraph:
+            for frame in cursor.frames(with_variables=False)[:-1]:
+                self._read_below.setdefault(frame.code, set()).add(name)
+        if self._unmarked and name in _ABOUT_GRADIENTS and cursor.kind(receiver) == "tensor":
+            node = cursor.node(receiver)
+            lacks_gradient = node in self._unmarked or not cursor.example(receiver).requires_grad
+            if lacks_gradient and (cursor.in_subgraph or node in self._reached_from_unmarked(node.graph)):
+                raise self._needs_leaf(f"the call reads {name}, which depends on the leaf")
+        return None
+
+    def finish(self, cursor: Cursor) -> None:
+        if self._autograd is not None and self._autograd.stage.inputs:
+            self.attempt.stages.append(self._autograd.stage)
+
     def _leave_unmarked(self, cursor: Cursor, tensor: Value | None, given: list[Value]) -> Value | None:
         """Libraries make an embedding's output a leaf, only so that a checkpoint behind it has a backward."""
         if tensor is None or not cursor.is_tensor(tensor) or any(cursor.peek(flag) is not True for flag in given):
             return None
         if cursor.in_subgraph or cursor.is_input_memory(tensor) or not cursor.example(tensor).is_floating_point():
             return None
+        if self._autograd is not None:
+            raise self._needs_leaf("the call asks autograd for gradients")
         self._unmarked.add(cursor.node(tensor))
         entry, message = self._switched[_NEEDLESS_LEAVES], "a tensor that the graph computes is made a leaf"
         self.attempt.record(entry, where(cursor)[0], message, SWITCHES[_NEEDLESS_LEAVES].action)
@@ -141,15 +169,23 @@ class Configure(Repair):
 
     def _require_unmarked_unseen(self, graph: GraphModule) -> None:
         """Each result that depends on such a tensor must carry a gradient without it, as it does in eager."""
+        results = self._reached_from_unmarked(graph.graph).intersection([*graph.graph.nodes][-1].all_input_nodes)
+        for value in (result.meta.get("example_value") for result in results):
+            if isinstance(value, torch.Tensor) and value.is_floating_point() and not value.requires_grad:
+                raise self._needs_leaf("a result needs the leaf for its gradient")
+        if not self._unmarked.isdisjoint(results):
+            raise self._needs_leaf("the leaf outlives the call")
+
+    def _reached_from_unmarked(self, graph: Graph) -> set[Node]:
         reached = set(self._unmarked)
-        for node in graph.graph.nodes:
-            sources = reached.intersection(node.all_input_nodes)
-            if sources and not (node.op == "output" or node.target == "detach"):
+        for node in graph.nodes:
+            if node.target != "detach" and not reached.isdisjoint(node.all_input_nodes):
                 reached.add(node)
-            for value in (source.meta.get("example_value") for source in sources if node.op == "output"):
-                if isinstance(value, torch.Tensor) and value.is_floating_point() and not value.requires_grad:
-                    self.attempt.declined = self._switched[_NEEDLESS_LEAVES], "a result needs the leaf for its gradient"
-                    raise Declined(self.attempt.declined[1])
+        return reached
+
+    def _needs_leaf(self, why: str) -> Declined:
+        self.attempt.declined = self._switched[_NEEDLESS_LEAVES], why
+        return Declined(why)
 
     def _specialize(self, cursor: Cursor, name: str, arguments: Any, key: int | str) -> None:
         if (isinstance(key, int) or key in arguments) and cursor.is_symbol(arguments[key]):
@@ -165,11 +201,14 @@ class Configure(Repair):
         if entry is None or frame is None:
             return
         definition = definition_of(frame.code, frame.namespace)
-        if definition is None or _accumulates(statement_at(definition, frame.line, frame.span)):
+        read = self._read_below.get(frame.code, ())
+        if not (definition and can_repeat(definition.node, statement_at(definition, frame.line, frame.span), read)):
             raise Declined("a checkpointed block changes state that its recomputation changes again")
         self.attempt.record(entry, frame, "a checkpointed block stores state", SWITCHES[_STATE_UNDER_CHECKPOINT].action)
 
     def prepare(self, graph: GraphModule) -> None:
+        if self._autograd is not None:
+            self._autograd.prepare(graph)
         if self._unmarked:
             self._require_unmarked_unseen(graph)
         if _STRIDES_IN_BACKWARD in self._switched:
@@ -192,12 +231,3 @@ class Configure(Repair):
 def _is_ours(node: Node) -> bool:
     is_in_a_flow = any(frame.namespace is vars(control_flow) for frame in frames_of(node)[-1:])
     return is_in_a_flow or "torchweld" in str(node.target)
-
-
-def _accumulates(statement: ast.stmt | None) -> bool:
-    if isinstance(statement, ast.Assign):
-        targets = {ast.unparse(node) for target in statement.targets for node in getattr(target, "elts", [target])}
-        return any(ast.unparse(node) in targets for node in ast.walk(statement.value) if not isinstance(node, ast.Name))
-    calls = (node for node in names.own_nodes([statement] if statement else []) if isinstance(node, ast.Call))
-    growing = any(getattr(call.func, "attr", "") in ("append", "extend", "insert", "pop", "popleft") for call in calls)
-    return statement is None or isinstance(statement, ast.AugAssign) or growing
