@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-COUNT = 36
+COUNT = 28
 
 
 def generate(results):
