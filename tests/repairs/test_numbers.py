@@ -131,7 +131,8 @@ ON_INTEGERS = {
 @pytest.mark.parametrize("operation", ON_INTEGERS)
 def test_arithmetic_on_an_integer_is_pythons(operation):
     def program(x, number):
-        return x.sin() + 1, ON_INTEGERS[operation](int(number))
+        # Of an argument itself Dynamo would read the integer before the graph.
+        return x.sin() + 1, ON_INTEGERS[operation](int(number.sum()))
 
     follows_eager(program, scalars((3, 4, 5, 6, 7)), scalars((0, -1, -7, 70, 1000, 4)))
 
@@ -141,20 +142,26 @@ CHANGING = {
     "root": math.sqrt,
     "floordiv": lambda v: 1 // v,
     "power": lambda v: v**-0.5,
-    "exponent": lambda v: 10.0 ** (v * 200),
+    "exponent": lambda v: 1e-40 * 10.0 ** (v * 40 if type(v) is int else v * 200),
     "mixed extremes": lambda v: max(1, v),
 }
 
 
-@pytest.mark.parametrize("values", [(USUAL, UNUSUAL), ((2, 3, 4, 5, 6), (0, -1, 1))], ids=["float", "int"])
+@pytest.mark.parametrize("values", [(USUAL, (0.0, -2.5, 2.5, 0.1)), ((1, 2, 3, 4, 5), (0, -1, 9))], ids=["float", "int"])
 @pytest.mark.parametrize("operation", CHANGING)
 def test_arithmetic_on_a_changing_number_is_pythons(operation, values):
     def program(x, number):
-        return (x.long() + 1) * CHANGING[operation](number if type(number) is float else number - 1)
+        return (x.long() + 1) * CHANGING[operation](number)
 
-    if operation == "exponent" and type(values[0][0]) is int:
-        pytest.skip("overflows from the first call on")
     follows_eager(program, *([(torch.ones(3), value) for value in part] for part in values))
+
+
+def test_arithmetic_on_sizes_assumes_nothing():
+    def program(x):
+        return x[: int(len(x) // 2.0)] * len(x) ** -0.5 / math.sqrt(len(x)) + 1 / len(x)
+
+    compiled = follows_eager(program, [(torch.ones(size),) for size in range(6, 14)], [], dynamic=True)
+    assert not repairs_of(compiled) - {"generalize"}
 
 
 def test_a_number_keeps_the_value_that_its_tensor_had():
@@ -178,7 +185,7 @@ def test_listed_numbers_are_compared_with_sizes_and_changing_floats():
 
 def test_inductor_computes_in_double_precision():
     def program(x, score, count):
-        v, n = score.item(), count.item()
+        v, n = score.item(), count.sum().item()
         y = x.double() * ((v + 1e-9) - v) * 1e9 + max(0.5, v) + n % 3 + 7 // n + v % 0.25
         return (y.sin() if v <= 0.3 else y.cos()), v / 3, int(v * 10)
 

@@ -234,16 +234,17 @@ class Search:
         self, graph: GraphModule, examples: list[Any], inputs: list[Any], attempt: Attempt, repairs: list[Repair]
     ) -> tuple[GraphCall, CompiledGraph]:
         context = self._context
+        attempt.runs_only_once |= graph_inputs.communicates(graph, inputs)
         for repair in repairs:
             repair.prepare(graph)
-        call = GraphCall(graph, inputs, attempt.speculation.status is not None, context.tally)
+        has_status = attempt.speculation.status is not None
+        call = GraphCall(graph, inputs, has_status, context.tally)
         inputs = list(call.plain(inputs))
-        attempt.runs_only_once |= graph_inputs.communicates(graph, inputs)
         may_miss = attempt.may_miss
         if attempt.runs_only_once:
             call.cannot_repeat()
         else:
-            call.learn(inputs, may_miss or graph_inputs.has_runtime_tests(graph))
+            call.learn(inputs, may_miss or has_status or graph_inputs.has_runtime_tests(graph))
         graph_inputs.forget_frames(graph)
         if may_miss and (attempt.runs_only_once or call.writes_into_autograd(inputs)):
             self.memory.refused |= {("assume", None), ("seal", None)}

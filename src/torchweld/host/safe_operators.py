@@ -107,7 +107,8 @@ def hazard_of(node: Node, owner: GraphModule | None) -> Hazard:
 
 def _hazard_of_reading(item: Node) -> Hazard:
     """An integer goes on to be a size, for which 0 may not do, or only to pick a row."""
-    if not isinstance(example_value(item), torch.SymInt) or not item.users:
+    number = example_value(item)
+    if not (isinstance(number, torch.SymInt) and item.users and free_unbacked_symbols(number)):
         return Hazard.NONE
     takers = [user for user in item.users if not isinstance(example_value(user), torch.SymBool)]
     picks_rows = takers and all(operator_name(user) == "select" for user in takers)

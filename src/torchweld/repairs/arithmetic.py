@@ -49,8 +49,8 @@ def compute(cursor: Cursor, name: str, operands: list[Number], domain: Domain) -
     types = {operand.type for operand in operands}
     if not any(operand.is_from_data for operand in operands):
         _guard_domain(cursor, name, operands)
-        # torch would floor the rounded quotient.
-        return _on_floats(cursor, name, operands, None) if float in types and name in ("floordiv", "mod") else None
+        is_inexact = float in types and name in ("floordiv", "mod") and not _rounds_alike(*operands)
+        return _on_floats(cursor, name, operands, None) if is_inexact else None
     if name == "round" and len(operands) == 2 and operands[0].is_atom and operands[1].is_constant:
         # No tensor operator rounds as Python does, and the host can.
         return None
@@ -67,6 +67,11 @@ def compute(cursor: Cursor, name: str, operands: list[Number], domain: Domain) -
     if _could_overflow(name, operands):
         domain(formulas.overflows(_GROWING[name], *_tensors(cursor, operands, torch.float64)), False)
     return None
+
+
+def _rounds_alike(dividend: Number, divisor: Number) -> bool:
+    """torch floors the rounded quotient. That is right for a size over a short binary fraction, and keeps it a size."""
+    return dividend.is_from_sizes and divisor.is_constant and float(divisor.example * 1024).is_integer()
 
 
 def _stays_symbolic(name: str, operands: list[Number]) -> bool:
@@ -179,6 +184,8 @@ def _is_plain_power(base: Number, exponent: Number) -> bool:
         return not _could_overflow("pow", [base, exponent]) or bool(-(1 << 63) < a**b < 1 << 63)
     if not (a > 0 or (a == 0 and b >= 0) or (a < 0 and exponent.type is int)):
         return False
+    if base.is_from_sizes and exponent.is_constant and abs(b) <= 16:
+        return True
     # Bounds on the operands, since a guard on the power itself would be slow to simplify.
     bits = 62 if is_whole and b >= 0 else 1000
     if base.is_constant:

@@ -8,7 +8,6 @@ import torch
 from torch.fx import GraphModule
 
 from torchweld.causes import Cause
-from torchweld.host import graph_inputs
 from torchweld.host.attempts import symbols_named_by
 from torchweld.host.cursor import Cursor, Declined
 from torchweld.host.facts import fact_that
@@ -196,10 +195,10 @@ class Assume(Repair):
                 yield from [entry for entry in _for_the_backend(site)[first:] if entry not in self.entries][:1]
 
     def prepare(self, graph: GraphModule) -> None:
-        can_miss = not (self.attempt.runs_only_once or graph_inputs.communicates(graph, ()))
+        can_miss = self.attempt.may(self.name) and not self.attempt.runs_only_once
         arithmetic.keep_on_the_device(graph)
         try:
-            self.attempt.speculation.add_tests(graph, can_miss and self.attempt.may(self.name))
+            self.attempt.speculation.add_tests(graph, can_miss)
         except Untested as untested:
             why = "the compiled graph would not test the assumption"
             raise (self.attempt.refuse(untested.entry, why) if untested.entry else Declined(why)) from None
