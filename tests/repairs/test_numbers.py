@@ -69,6 +69,7 @@ TESTS = {
     "whole part": lambda v: int(v * 10) < 3,
     "rounded": lambda v: round(v) == 1,
     "truth": lambda v: v,
+    "default": lambda v: (v or 2.0) > 1,
     "itself": lambda v: v != v,
     "absorbed": lambda v: (v + 1e16) - 1e16 == v,
     "times zero": lambda v: v * 0 == 0,
@@ -109,6 +110,9 @@ ON_FLOATS = {
 
 @pytest.mark.parametrize("operation", ON_FLOATS)
 def test_arithmetic_on_a_float_is_pythons(operation):
+    if operation.startswith("exp") and torch.__version__ < "2.6":
+        pytest.skip("this release returns a float through float32")
+
     def program(x, number):
         return x.sin() + 1, ON_FLOATS[operation](number.item())
 
@@ -147,13 +151,16 @@ CHANGING = {
 }
 
 
-@pytest.mark.parametrize("values", [(USUAL, (0.0, -2.5, 2.5, 0.1)), ((1, 2, 3, 4, 5), (0, -1, 9))], ids=["float", "int"])
+@pytest.mark.parametrize(
+    "values", [(USUAL, (0.0, -2.5, 2.5, 0.1)), ((1, 2, 3, 4, 5), (0, -1, 9))], ids=["float", "int"]
+)
 @pytest.mark.parametrize("operation", CHANGING)
 def test_arithmetic_on_a_changing_number_is_pythons(operation, values):
     def program(x, number):
         return (x.long() + 1) * CHANGING[operation](number)
 
-    follows_eager(program, *([(torch.ones(3), value) for value in part] for part in values))
+    calls = ([(torch.ones(3), value) for value in part] for part in values)
+    follows_eager(program, *calls, whole=torch.__version__ >= "2.7")
 
 
 def test_arithmetic_on_sizes_assumes_nothing():

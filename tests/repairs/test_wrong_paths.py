@@ -201,8 +201,36 @@ def test_an_assumption_without_a_test_is_refused(monkeypatch):
         return y + 1 if score.item() < 0.3 else y - 1
 
     monkeypatch.setattr(facts, "violation", no_test)
+    monkeypatch.setattr(facts.Assertions, "hold", lambda *_, **__: False)
     compiled = agree(lambda: program, [(GOOD, torch.tensor(score)) for score in (0.9, 0.9, 0.9, 0.9, 0.1)])
     assert "assume" not in repairs_of(compiled)
+
+
+@pytest.mark.parametrize("squeeze", [torch.squeeze, lambda y: y.squeeze(0), lambda y: y[None].squeeze(dim=(0, -1))])
+def test_a_size_from_data_that_is_one_is_squeezed(squeeze):
+    def program(x):
+        return x * squeeze(x[x > 0.5]).dim()
+
+    calls = [(GOOD - cut,) for cut in (0, 0, -0.2, 0, 0.2, 0.2, 0.2, 0)]
+    assert_one_graph(agree(lambda: program, calls, backend="aot_eager"))
+
+
+def test_a_squeeze_of_another_dimension_assumes_nothing():
+    compiled = agree(lambda: lambda x: (x > 0.5).nonzero().squeeze(-1) * 2, [(GOOD,)] * 3 + [(GOOD - 0.2,)])
+    assert "assume" not in repairs_of(compiled)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_the_largest_of_nothing_raises(backend):
+    def program(x):
+        x[x > 0.3].argmin(0)
+        return x + x[x > 0.5].max()
+
+    compiled = agree(lambda: program, [(GOOD,)] * 3, backend=backend)
+    with pytest.raises(RuntimeError, match="numel"):
+        compiled(GOOD - 0.35)
+    with pytest.raises(IndexError):
+        compiled(GOOD - 1)
 
 
 def test_a_size_that_dynamo_takes_for_another_is_tested():

@@ -156,7 +156,8 @@ class Inserter(GraphAppendingTracer):
         with _fake_mode_of(self.graph):
             call = getattr(fakes[0], target) if kind == "call_method" else functools.partial(target, fakes[0])
             node.meta["example_value"] = call(*fakes[1:], **named)
-        node.meta["stack_trace"] = self._before.meta.get("stack_trace")
+        if trace := self._before.meta.get("stack_trace"):
+            node.meta["stack_trace"] = trace
         return node
 
     def call(self, function: Any, *args: Any, **kwargs: Any) -> Any:

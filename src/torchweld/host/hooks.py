@@ -4,6 +4,7 @@ The patches stand only while one of our traces runs, and act only on its thread.
 """
 
 import inspect
+import operator
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -25,7 +26,7 @@ from torchweld.host.oracle import Oracle
 from torchweld.host.places import FRAMES, Frame, is_optimizer_machinery
 from torchweld.host.scalars import Number, operation_on_numbers
 from torchweld.host.tensors import RELEASE
-from torchweld.host.values import Scope, Value, is_tensor, source_name, symbolic_integer
+from torchweld.host.values import Scope, Value, is_symbolic_float, is_tensor, source_name, symbolic_integer
 
 ENTRY_FILE = "<torchweld entry>"
 
@@ -207,8 +208,9 @@ class Hooks:
             tx.starts_line(instruction.starts_line)
             if self._answering["line"]:
                 self._ask("line", self.cursor(tx))
-        if ("_IF_TRUE" in name or "_IF_FALSE" in name or name == "UNARY_NOT") and is_tensor(stack[-1]):
-            outcome = self._ask("truth", self.cursor(tx), stack[-1].realize())
+        asks_truth = "_IF_TRUE" in name or "_IF_FALSE" in name or name == "UNARY_NOT"
+        if asks_truth and (is_tensor(stack[-1]) or is_symbolic_float(stack[-1])):
+            outcome = self._truth(self.cursor(tx), stack[-1].realize())
             if outcome is not None and name.endswith("OR_POP") and outcome == ("_IF_TRUE" in name):
                 tx.jump(instruction)
                 return True
@@ -235,6 +237,10 @@ class Hooks:
         elif name == "RETURN_VALUE" and self._answering["returns"] and is_tensor(stack[-1]):
             self._ask("returns", self.cursor(tx), stack[-1].realize())
         return False
+
+    def _truth(self, cursor: Cursor, value: Value) -> bool | None:
+        # Dynamo would ask a float's symbol itself, past the operations that ``arithmetic`` hears of.
+        return self._ask("truth", cursor, value) if is_tensor(value) else cursor.holds(operator.ne, value, 0)
 
     def _program_raises(self, handle: Any, tx: Any, *rest: Any) -> Any:
         """Clean-up code runs between a raise and the end of the trace, and must not take the blame."""

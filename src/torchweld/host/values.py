@@ -35,6 +35,10 @@ def is_tensor(value: Value) -> bool:
     return issubclass(type(unwrapped(value)), variables.TensorVariable)
 
 
+def is_symbolic_float(value: Value) -> bool:
+    return type(value) is variables.tensor.SymNodeVariable and isinstance(value.sym_num, torch.SymFloat)
+
+
 def unwrapped(value: Value) -> Value:
     return value.unwrap() if issubclass(type(value), LazyVariableTracker) else value
 

@@ -17,7 +17,7 @@ from torchweld.host.scalars import Number
 from torchweld.host.tensors import KEEPS_ASSERTIONS
 from torchweld.host.values import Value
 from torchweld.plan.entry import Entry, Site
-from torchweld.repairs import arithmetic
+from torchweld.repairs import arithmetic, hidden_branches
 from torchweld.repairs.base import Attempt, Obstacle, Repair, in_backward, where
 from torchweld.repairs.speculation import Untested
 from torchweld.repairs.wrong_paths import make_harmless
@@ -72,6 +72,9 @@ class Assume(Repair):
 
     def call(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
         """A truth value is read into Python to be branched on, and testing it here needs no synchronization."""
+        if cursor.name_of(callee) in hidden_branches.OPERATORS and cursor.is_torch_operator(callee):
+            hidden_branches.bring_to_light(cursor, callee, args, kwargs)
+            return None
         if cursor.peek(callee) is bool and len(args) == 1 and cursor.is_tensor(args[0]):
             tensor = args[0].realize()
         elif cursor.name_of(callee) == "item" and cursor.is_method(callee) and cursor.is_torch_operator(callee):

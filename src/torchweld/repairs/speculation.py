@@ -62,6 +62,7 @@ class Speculation:
     hidden: int = 0
     """How many tests stand in subgraphs that the status does not wait for."""
     _facts: dict[Any, Entry] = field(default_factory=dict)
+    """What ``add_tests`` has yet to test."""
     _shapes: Any = None
 
     @property
@@ -80,13 +81,17 @@ class Speculation:
         self.hidden += 1
 
     def assume_fact(self, cursor: Cursor, fact: Any, entry: Entry) -> None:
-        """The trace goes on as if a relation between data-dependent numbers held. ``add_tests`` tests it."""
+        """The trace goes on as if a relation between data-dependent numbers held."""
+        reads = cursor.origins_of(fact)
+        self._shapes = cursor.shapes
+        self.guesses.update({symbol.name: entry for symbol in reads})
+        # A plain branch is tested at once, without an assertion, which would wait for the device.
+        bindings = {symbol: facts.Binding(node) for symbol, node in reads.items()}
+        if cursor.is_plain_branch(fact) and self._test(fact, entry, bindings, at_the_end=False):
+            return
         self._facts.setdefault(fact, entry)
-        self.guesses.update({symbol.name: entry for symbol in cursor.data_dependent_symbols(fact)})
         self.hidden += cursor.in_subgraph
-        # torch's assertion would wait for the device, which a plain branch has no need to do.
-        if not cursor.is_plain_branch(fact):
-            cursor.take_for_granted(fact)
+        cursor.take_for_granted(fact)
 
     def wait_for(self, cursor: Cursor, token: Value) -> None:
         """Make the status depend on a result, always false, of an operator whose subgraphs hold tests."""

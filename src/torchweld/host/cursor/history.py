@@ -60,8 +60,9 @@ class History(Looking):
     def shapes(self) -> Any:
         return self._output.shape_env
 
-    def data_dependent_symbols(self, expression: Any) -> list[Any]:
-        return [symbol for symbol in expression.free_symbols if symbol in self.oracle.origins]
+    def origins_of(self, expression: Any) -> dict[Any, torch.fx.Node]:
+        """The node that reads each data-dependent number in an expression."""
+        return {symbol: node for symbol, node in self.oracle.origins.items() if symbol in expression.free_symbols}
 
     def is_plain_branch(self, fact: Any) -> bool:
         """Whether a fact is about truth values alone, and Python asks for it, not an operator."""
@@ -71,7 +72,8 @@ class History(Looking):
             read is not None and is_item(read) and isinstance(read.meta["example_value"], torch.SymBool)
             for read in reads
         )
-        return are_truths and not self.in_subgraph and newest is not None and "example_value" in newest.meta
+        is_outermost = not self.in_subgraph and all(read and read.graph is self._output.graph for read in reads)
+        return are_truths and is_outermost and newest is not None and "example_value" in newest.meta
 
     def is_known(self, truth: Any) -> bool:
         """Whether a symbolic truth value holds for every call. No guard is added."""
