@@ -31,7 +31,7 @@ class Model(nn.Module):
 
 class Sealed(Model):
     def native(self, x):
-        return torch.tensor(x.tolist()) + native_copy(self.layer.bias)
+        return torch.tensor(sorted(x.tolist())) * self.layer.bias
 
     def forward(self, x):
         return super().forward(native_copy(x) + self.native(x))
@@ -58,6 +58,7 @@ MAKERS = {
     "module": lambda model: model,
     "method": lambda model: model.forward,
     "closure": lambda model: lambda x: model(x) + 1,
+    "sealed": lambda model: native_copy,
     "partial": lambda model: functools.partial(function, scale=3),
 }
 
@@ -74,6 +75,18 @@ def test_a_loop_compiles_once(make, keeps_the_wrapper):
             kept.clear()
             gc.collect(1)
     assert (backend.compiled, backend.runs) == (1, runs + 1)
+
+
+def test_a_model_that_holds_its_own_compiled_method_is_not_kept_alive():
+    model = Sealed()
+    model.step = torchweld.compile(model.forward, backend="eager")
+    for _ in range(3):
+        model.step(X)
+    reference = weakref.ref(model)
+    del model
+    for _ in range(3):
+        gc.collect()
+    assert reference() is None
 
 
 def test_other_settings_and_other_wrappers_have_their_own_programs():

@@ -38,6 +38,8 @@ class Program:
         self._ledger = Ledger(settings.name or name, plan)
         self._choices = tuning.chosen_in(self._ledger.entries_for(name))
         self._eager_calls = 0
+        self.itself: Program | None = None
+        """Set to let the program outlive its wrapper without being held."""
         self._forced: list[Program] = []
         """One for each backend that a stance has forced."""
         self.detour: Callable[[Callable[..., Any], Any, Any], Any] | None = None
@@ -165,6 +167,10 @@ class Program:
 
     def has_run_out_of_variants(self) -> bool:
         return bool(self.context.fenced_recompiles) or len(self._root.trusted) >= self.context.most_variants
+
+    def holds_callees(self) -> bool:
+        """A sealed piece holds what it calls, which may be a model's method."""
+        return any(finding.repair == "seal" for finding in self._ledger.findings.values())
 
     def variants(self) -> list[Variant]:
         return [variant for region in self._fences.regions for variant in region.learner.variants.all()]

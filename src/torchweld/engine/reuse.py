@@ -6,11 +6,9 @@ repeats the call that made it, or if nothing else uses that program any more. Va
 a question of correctness.
 """
 
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
@@ -27,30 +25,38 @@ _GUARDED_BY_VALUE = (str, bool, type(None), torch.dtype, torch.device)
 _OFTEN_NEW = (torch.Tensor, int, float, list, tuple, dict)
 
 
-@dataclass
 class _Earlier:
-    program: Program
-    settings: Settings
-    wrapper: Callable[[], Any]
-    caller: Any
-    watches: list[Any]
-    """Weak references, which drop this record when an object that its key names has died."""
+    """``watches``: weak references, which drop this record when an object that its key names has died."""
 
-    def is_free_for(self, settings: Settings, caller: Any) -> bool:
-        program = self.program
-        is_repeated = self.wrapper() is None or (caller == self.caller and program.context.calls > 0)
-        return is_repeated and settings == self.settings and not program.has_run_out_of_variants()
+    def __init__(self, program: Program, settings: Settings, wrapper: Any, caller: Any, watches: list[Any]) -> None:
+        self.program, self._settings, self._caller, self._watches = weakref.ref(program), settings, caller, watches
+        kept: list[Any] = []
+        self._kept, self._wrapper = kept, weakref.ref(wrapper, partial(_outlive_wrapper, self.program, kept))
+
+    def program_for(self, settings: Settings, caller: Any) -> Program | None:
+        if (program := self.program()) is None or settings != self._settings or program.has_run_out_of_variants():
+            return None
+        return program if self._wrapper() is None or (caller == self._caller and program.context.calls) else None
+
+
+def _outlive_wrapper(reference: Callable[[], Program | None], kept: list[Any], wrapper: Any) -> None:
+    if (program := reference()) is None:
+        return
+    if program.holds_callees():
+        # Keeping it would keep a model. In a cycle it lasts until the collector next looks at old objects.
+        program.itself = program
+    else:
+        kept.append(program)
 
 
 class EarlierPrograms:
     def __init__(self) -> None:
         self._records: dict[Any, _Earlier] = {}
-        self._lock = threading.RLock()
 
     def find(self, model: Any, settings: Settings, caller: Any) -> Program | None:
         """``caller``: equal for two calls of ``compile`` that are made by the same instruction."""
         earlier = self._records.get(_key(model, settings, []))
-        return earlier.program if earlier is not None and earlier.is_free_for(settings, caller) else None
+        return None if earlier is None else earlier.program_for(settings, caller)
 
     def remember(self, model: Any, settings: Settings, caller: Any, program: Program, wrapper: Any) -> None:
         named: list[Any] = []
@@ -59,16 +65,15 @@ class EarlierPrograms:
             watches = [weakref.ref(found, lambda _: records.pop(key, None)) for found in named]
         except TypeError:
             return
-        with self._lock:
-            records.pop(key, None)
-            records[key] = _Earlier(program, settings, weakref.ref(wrapper), caller, watches)
-            for oldest in list(records)[:-_MOST_REMEMBERED]:
-                records.pop(oldest, None)
+        records.pop(key, None)
+        records[key] = _Earlier(program, settings, wrapper, caller, watches)
+        for oldest in list(records.copy())[:-_MOST_REMEMBERED]:
+            records.pop(oldest, None)
         on_dynamo_reset(self)
 
     def forget(self, program: Program) -> None:
         for key, earlier in self._records.copy().items():
-            if earlier.program is program:
+            if earlier.program() is program:
                 self._records.pop(key, None)
 
     def reset(self) -> None:

@@ -11,10 +11,11 @@ Facts about an instance or a dict join Dynamo's own guards. The others are teste
 import builtins
 import functools
 import inspect
+import itertools
 import logging
 import sys
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from gc import get_referents
 from types import CodeType, FunctionType, GetSetDescriptorType, MemberDescriptorType
@@ -28,7 +29,8 @@ from torchweld.host.hooks import Listener, patched
 from torchweld.host.modes import has_global_hooks
 from torchweld.host.values import Value, is_new, unwrapped
 
-_dict_version: Callable[[Any], int] | None = getattr(torch._C._dynamo.guards, "dict_version", None)
+_never_the_same = itertools.count()
+_dict_version: Callable[[Any], int] = getattr(torch._C._dynamo.guards, "dict_version", lambda _: next(_never_the_same))
 _IS_IMMUTABLE_TYPE = 1 << 8
 _IMPLICIT_NAMES = frozenset(
     {
@@ -47,13 +49,13 @@ class Lookups(Listener):
 
     def __init__(self) -> None:
         self.names = set(_IMPLICIT_NAMES)
-        self.codes: set[CodeType] = set()
+        self.codes: list[CodeType] = []
         self.builtins: dict[int, tuple[dict[str, Any], set[str]]] = {}
         """For each module's globals, the builtins that its code uses."""
         self._unshadowed: set[tuple[Any, str]] = set()
 
     def twin(self, code: CodeType, namespace: dict[str, Any]) -> None:
-        self.codes.add(code)
+        self.codes.append(code)
         self.names.update(code.co_names)
         used = {name for name in code.co_names if name in vars(builtins) and name not in namespace}
         if used and not str(namespace.get("__name__")).startswith(("torch.", "torchweld.")):
@@ -78,7 +80,16 @@ class Lookups(Listener):
 
 @functools.cache
 def _not_in_instance(name: str) -> Any:
-    return functools.partial(guards.GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT, attr=name)
+    return functools.partial(_guard_not_in_instance, attr=name)
+
+
+def _guard_not_in_instance(builder: Any, guard: Any, attr: str) -> None:
+    try:
+        builder.NOT_PRESENT_IN_GENERIC_DICT(guard, attr=attr)
+    except AssertionError:
+        # Older releases have that guard for modules only.
+        text = f"{attr!r} not in {guard.name}.__dict__"
+        builder.get_guard_manager(guard).add_lambda_guard(lambda instance: attr not in vars(instance), [text])
 
 
 def _is_open_to_shadowing(instance: Any, name: str) -> bool:
@@ -112,20 +123,28 @@ def missing_keys_guarded() -> AbstractContextManager[None]:
 class LookupGuards:
     """``guarded``: what Dynamo guards by identity, which includes the type of each object that the trace has used."""
 
-    def __init__(self, lookups: Lookups, guarded: Iterable[Any]) -> None:
+    def __init__(self, lookups: Lookups, guarded: list[Any]) -> None:
         kinds = [found if issubclass(type(found), type) else type(found) for found in guarded]
         classes = {id(cls): cls for kind in (*kinds, torch.nn.Parameter) for cls in kind.__mro__ if _may_change(cls)}
-        members = [(cls, _Members(cls, lookups.names)) for cls in classes.values()]
-        self._members = [facts for _, facts in members]
+        self._members = [_Members(cls, lookups.names) for cls in classes.values()]
 
-        # A class that its module names outlives us, so its dict may be held, and its version stands for all it holds.
-        lasting = {id(cls): get_referents(vars(cls))[0] for cls, _ in members if _dict_version and _is_importable(cls)}
-        self._dicts, self._versions = list(lasting.values()), [-1] * len(lasting)
-        self._lasting = [facts for cls, facts in members if id(cls) in lasting]
-        self._local = [facts for cls, facts in members if id(cls) not in lasting]
-        traced = [f for f in self.methods() if f.__code__ in lookups.codes]
-        self._functions = [(weakref.ref(f), f.__code__, f.__defaults__, f.__kwdefaults__) for f in traced]
-        self._builtins = [(namespace.keys(), tuple(names)) for namespace, names in lookups.builtins.values()]
+        # Modules and the classes that they name outlive us. So we may hold their dicts, and look only at versions.
+        self._local: list[_Members] = []
+        self._lasting: list[_Members | _Builtins] = [_Builtins(*used) for used in lookups.builtins.values()]
+        self._dicts = [namespace for namespace, _ in lookups.builtins.values()]
+        for cls, members in zip(classes.values(), self._members, strict=True):
+            if _is_importable(cls):
+                self._lasting.append(members)
+                self._dicts.append(get_referents(vars(cls))[0])
+            else:
+                self._local.append(members)
+        self._versions = [-1] * len(self._dicts)
+
+        unguarded = {id(code) for code in lookups.codes} - set(map(id, guarded))
+        functions = {f for f in self.methods() if id(f.__code__) in unguarded}
+        self._codes = [(weakref.ref(f), f.__code__) for f in functions]
+        with_defaults = [f for f in functions if f.__defaults__ or f.__kwdefaults__]
+        self._defaults = [(weakref.ref(f), f.__defaults__, f.__kwdefaults__) for f in with_defaults]
 
     def methods(self) -> list[Any]:
         """Once one of these has died, the guards never pass again."""
@@ -135,24 +154,30 @@ class LookupGuards:
         """What has changed since the trace."""
         if has_global_hooks():
             return "there is no global module hook"
-        if (versions := list(map(_dict_version or id, self._dicts))) != self._versions:
+        if (versions := list(map(_dict_version, self._dicts))) != self._versions:
             for facts, version, known in zip(self._lasting, versions, self._versions, strict=True):
                 if version != known and not facts.hold():
                     return facts.text
             self._versions = versions
-        for facts in self._local:
-            if not facts.hold():
-                return facts.text
-        for reference, code, defaults, keyword_defaults in self._functions:
-            f = reference()
-            if f is None or f.__code__ is not code:
+        for members in self._local:
+            if not members.hold():
+                return members.text
+        for reference, code in self._codes:
+            if (f := reference()) is None or f.__code__ is not code:
                 return f"the code of {code.co_name} is unchanged"
-            if f.__defaults__ is not defaults or f.__kwdefaults__ is not keyword_defaults:
-                return f"the defaults of {code.co_name} are unchanged"
-        for defined, names in self._builtins:
-            if not defined.isdisjoint(names):
-                return f"no global hides the builtin {min(defined & set(names))}"
+        for reference, defaults, keyword_defaults in self._defaults:
+            if (f := reference()) is None or f.__defaults__ is not defaults or f.__kwdefaults__ is not keyword_defaults:
+                return "the defaults of each method are unchanged"
         return None
+
+
+class _Builtins:
+    def __init__(self, namespace: dict[str, Any], names: set[str]) -> None:
+        self._defined, self._names = namespace.keys(), tuple(names)
+        self.text = f"no global of {namespace.get('__name__')} hides a builtin"
+
+    def hold(self) -> bool:
+        return self._defined.isdisjoint(self._names)
 
 
 class _Members:
