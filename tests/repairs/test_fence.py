@@ -173,7 +173,7 @@ def test_layers_share_their_compiled_code_and_keep_their_own_state():
 def test_function_without_source_runs_eager_and_says_so():
     namespace = {"plain": plain, "work": work}
     exec("def program(x):\n    return work(plain(x))", namespace)
-    summary = summarize(agree(lambda: namespace["program"], CALLS))
+    summary = summarize(agree(lambda: namespace["program"], CALLS, runs_compiled=False))
     assert summary.graphs_per_call == 0 and [finding.repair for finding in summary.findings] == ["fence"]
 
 

@@ -90,5 +90,7 @@ def compiled_class(base: type, mixin: type) -> type:
         cls = make((mixin, _Fields, base), {**fields, "__slots__": ()})
     except TypeError:
         cls = make((mixin, base), {**fields, "__slots__": _Fields.__slots__})
+    # Older releases of Dynamo read only those slots that the class itself lists.
+    type.__setattr__(cls, "__slots__", _Fields.__slots__)
     _classes[id(base)] = cls
     return cls
