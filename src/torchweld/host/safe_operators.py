@@ -46,6 +46,7 @@ _SAFE = frozenset(
     adaptive_avg_pool3d adaptive_max_pool1d adaptive_max_pool2d batch_norm layer_norm group_norm instance_norm rms_norm
     relu relu6 leaky_relu prelu elu selu celu gelu glu silu mish sigmoid logsigmoid tanh softplus hardtanh hardswish
     hardsigmoid dropout dropout1d dropout2d dropout3d scaled_dot_product_attention multi_head_attention_forward
+    weight_norm local_response_norm rnn_tanh rnn_relu lstm_cell gru_cell softmin softsign threshold kron inner trace
     mse_loss l1_loss smooth_l1_loss huber_loss kl_div binary_cross_entropy_with_logits lstm gru
     fft_fft fft_ifft fft_rfft fft_irfft fft_fft2 fft_ifft2 fft_fftn fft_ifftn fft_rfftn fft_irfftn stft
     nonzero argwhere masked_select unique unique_consecutive get_data_attr assert_scalar check check_is_size
