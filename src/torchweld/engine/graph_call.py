@@ -192,19 +192,22 @@ class GraphCall:
         if (self._checked_with or self._zeros) and self.needs_check(inputs):
             raise Unchecked
         tally = self._tally
-        graphs = 0 if is_plain else self.graphs
-        tally.graphs += graphs
-        run = (
-            self._run_plainly
-            if is_plain
-            else self.compiled
-            if tally.measuring is None
-            else tally.measuring.around(self)
-        )
+        run: Callable[..., Any]
+        if is_plain:
+            run, graphs = self._run_plainly, 0
+        else:
+            run, graphs = self.compiled if tally.measuring is None else tally.measuring.around(self), self.graphs
+            tally.graphs += graphs
         if not self._repeatable:
             return run(*inputs) if self._backward is None or not graphs else self._backward.run(run, inputs, (), graphs)
         if not (self.written or self.repointed):
-            return self._outputs(run, inputs, (), graphs)
+            if self._backward is not None or self._has_status:
+                return self._outputs(run, inputs, (), graphs)
+            try:
+                return run(*inputs)
+            except Exception as error:
+                self._take_back(error, (), graphs)
+                raise
         if self._staged is not None:
             others = [position for position in self.written if position not in self._staged.positions]
             return self._staged.run(lambda given: self._with_writes_saved(run, given, others, graphs), inputs)
@@ -244,11 +247,15 @@ class GraphCall:
                 raise Miss(status=status)
             return outputs[:-1]
         except Exception as error:
-            if is_checkpoint_signal(error):
-                raise
-            self._tally.graphs -= graphs
-            for tensor in reversed(saved):
-                tensor.restore()
-            if isinstance(error, Miss):
-                raise
+            self._take_back(error, saved, graphs)
+            raise
+
+    def _take_back(self, error: Exception, saved: Sequence[SavedTensor], graphs: int) -> None:
+        """Raises ``Failed``, unless ``error`` is to go on as it is."""
+        if is_checkpoint_signal(error):
+            return
+        self._tally.graphs -= graphs
+        for tensor in reversed(saved):
+            tensor.restore()
+        if not isinstance(error, Miss):
             raise Failed(error) from None
