@@ -172,7 +172,7 @@ class Law:
 
 
 LAWS = {
-    "configure": Law(Recurrent, CountsUnderCheckpoint, train_declines=True, still_compiles=False),
+    "configure": Law(Recurrent, CountsUnderCheckpoint, train_declines=True),
     "defer": Law(prints, uses_what_write_returns),
     "hoist": Law(inspects, reads_a_clock, also_off=("seal",)),
     "unwrap": Law(lambda: with_weight(Tagged), lambda: with_weight(Doubling)),

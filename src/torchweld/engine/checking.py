@@ -63,7 +63,7 @@ def check(variant: Variant, call: Call, variants: Variants, context: Context, ju
     answer = call.eager()
     mismatch = trial.compare(answer)
     if not variant.graph.has_double_backward:
-        double_backward.notice(answer, lambda: variants.give_up("its gradients are differentiated again"))
+        double_backward.notice(answer, lambda: variants.give_up("its backward needs eager's own autograd graph"))
     if mismatch is None:
         _passed(variant, trial, verdict, call, variants, context)
     elif mismatch.may_be_lazy_setup and variant.doubts < _MOST_DOUBTS:

@@ -11,7 +11,7 @@ from torchweld.host.places import Frame, is_infrastructure, is_parallel_machiner
 from torchweld.internal import InternalError, is_our_bug
 from torchweld.repairs.base import Obstacle
 from torchweld.repairs.draws import ByChance
-from torchweld.repairs.fence import Address, Block, Communication
+from torchweld.repairs.fence import Address, Block, Communication, WriteUnderCheckpoint
 
 _LONGEST = 240
 _CAUSES = {
@@ -19,6 +19,7 @@ _CAUSES = {
     ByChance: Cause.DATA_DEPENDENT_BRANCH,
     Communication: Cause.DISTRIBUTED,
     NotYet: Cause.LAZY_INITIALIZATION,
+    WriteUnderCheckpoint: Cause.ACTIVATION_CHECKPOINT,
     GraphRaises: Cause.NOT_A_COMPILE_BUG,
 }
 

@@ -103,7 +103,7 @@ class _Predictor:
         self._previous: Variant | None = None
 
     def ordered(self, variants: list[Variant], args: Any, kwargs: Any) -> list[Variant]:
-        tensors = [value for value in (*args, *kwargs.values()) if type(value) is torch.Tensor]
+        tensors = [value for value in (*args, *kwargs.values()) if type(value) is torch.Tensor and not value.is_nested]
         sizes = tuple([tensor.shape for tensor in tensors])
         scalars = tuple([tensor.item() for tensor in tensors if tensor.is_cpu and not tensor.dim()])
         self._keys = [*[(sizes, scalars)] * bool(scalars), (sizes, self._previous), sizes]

@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torchweld.host.graphs import graphs_in
 from torchweld.host.hooks import patched
 from torchweld.host.oracle import symbol_hints
+from torchweld.internal import Signal
 
 _SECONDS, _SECONDS_FOR_A_NODE = 30.0, 0.04
 _BACKWARD_FACTOR = _SYMBOLIC_FACTOR = 3
@@ -25,6 +26,10 @@ def usual_seconds(graph: GraphModule, first_compile: float) -> float:
     nodes = sum(len(part.graph.nodes) for part in graphs_in(graph))
     by_size = _SECONDS + _SECONDS_FOR_A_NODE * nodes * (_BACKWARD_FACTOR if torch.is_grad_enabled() else 1)
     return max(by_size, _SYMBOLIC_FACTOR * first_compile)
+
+
+class BudgetSpent(Signal, TimeoutError):
+    """Ends a compile from inside torch."""
 
 
 class SymbolicBudget:
@@ -59,5 +64,5 @@ class SymbolicBudget:
         is_late = self._deadline is not None and time.thread_time() > self._deadline
         if is_late and symbol_hints(getattr(owner, "shape_env", owner)):
             self.is_spent = True
-            raise TimeoutError("the budget for symbolic sizes is spent")
+            raise BudgetSpent("the budget for symbolic sizes is spent")
         return simplify(owner, *args, **kwargs)

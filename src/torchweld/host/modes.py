@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 from torch._dynamo import eval_frame
+from torch.autograd import forward_ad
 from torch.nn.modules import module as modules
 
 from torchweld.host.hooks import patched
@@ -37,10 +38,10 @@ def forced_backend() -> Any:
 @contextmanager
 def default_stance() -> Iterator[None]:
     """A stance is obeyed before a trace is asked for. Inside one it would skip the frame, or replace our backend."""
-    neutral: dict[str, Callable[..., Any]] = {
-        "_callback_from_stance": lambda original, callback: callback,
-        "_is_skip_guard_eval_unsafe_stance": lambda original: False,
-    }
+    neutral: dict[str, Callable[..., Any]] = {"_callback_from_stance": lambda original, callback: callback}
+    # Only where it must be, since torch 2.6 asks this with its frame hook on, and would trace the stand-in.
+    if _HAS_STANCES and getattr(eval_frame._stance, "skip_guard_eval_unsafe", False):
+        neutral["_is_skip_guard_eval_unsafe_stance"] = lambda original: False
     with ExitStack() as stack:
         for name, replacement in neutral.items():
             if hasattr(eval_frame, name):
@@ -55,7 +56,7 @@ def on_dynamo_reset(listener: Any) -> None:
 
 def wants_eager() -> bool:
     """Something is watching each operator, or transforming them, or the user has switched compiling off."""
-    if _dispatch_modes() or _jit_tracing() or _transform() is not None:
+    if _dispatch_modes() or _jit_tracing() or _transform() is not None or forward_ad._current_level >= 0:
         return True
     return _HAS_STANCES and eval_frame._stance.stance == "force_eager"
 

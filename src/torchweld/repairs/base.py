@@ -169,7 +169,7 @@ def where(cursor: Cursor) -> tuple[Frame | None, Site | None]:
 
 def in_backward(cursor: Cursor) -> bool:
     """Whether this code will run during the user's backward, where nothing can be taken back."""
-    return cursor.in_subgraph and any(frame.code.co_name in ("backward", "vjp") for frame in cursor.frames())
+    return cursor.in_backward
 
 
 class Repair(Listener):

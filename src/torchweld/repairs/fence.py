@@ -5,8 +5,10 @@ from typing import Any
 
 from torchweld.causes import Finding
 from torchweld.host.cursor import Cursor, Declined
+from torchweld.host.modes import enclosing_checkpoints
+from torchweld.host.places import Frame
 from torchweld.host.values import Value
-from torchweld.repairs.base import Obstacle, Repair, finding_at
+from torchweld.repairs.base import Attempt, Obstacle, Repair, finding_at
 
 _QUERIES = ("get_", "is_")
 _ACTION = "runs this line as plain Python, and compiles what is round it"
@@ -28,8 +30,30 @@ class Address(Declined):
     """Native code that runs after a region may be handed this address."""
 
 
+class WriteUnderCheckpoint(Declined):
+    """A recomputation stops in the middle of a graph, ahead of the Python writes that follow it."""
+
+    def __init__(self, frames: tuple[Frame, ...]) -> None:
+        super().__init__("a checkpointed block changes state, which its recomputation changes again")
+        self.frames = frames
+
+
 class Fence(Repair):
     name = "fence"
+
+    def __init__(self, attempt: Attempt) -> None:
+        super().__init__(attempt)
+        self._is_recomputed = not attempt.is_whole_program and bool(enclosing_checkpoints()[0])
+        self._latest_line: tuple[Frame, ...] = ()
+
+    def line(self, cursor: Cursor) -> None:
+        if self._is_recomputed:
+            self.finish(cursor)
+            self._latest_line = cursor.frames()
+
+    def finish(self, cursor: Cursor) -> None:
+        if self._is_recomputed and cursor.changed_objects():
+            raise WriteUnderCheckpoint(self._latest_line)
 
     def call(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
         if "torch.distributed" in sys.modules and _communicates(function := cursor.peek(callee)):

@@ -132,6 +132,9 @@ class Hoist(Repair):
         return cursor.hoisted_input(vars(cursor.peek(owner))[name])
 
     def finish(self, cursor: Cursor) -> None:
+        if self._locks and any(stage.commits for stage in self.attempt.stages):
+            entry = next(entry for entry in self.attempt.acts if entry.get("lock"))
+            raise self.attempt.refuse(entry, "deferred code would run without the lock")
         if any(self.attempt.variables_set.values()):
             self.attempt.memory.refused.add((self.name, None))
             self.attempt.declined = next(e for e in self.attempt.acts if e.get("variable")), _STAYS_SET

@@ -61,7 +61,9 @@ class Moved(Stage):
             return [self.run(scope, call.take_backs, call.saved)[0] for _ in range(times)]
 
 
-def move(attempt: Attempt, cursor: Cursor, piece: Callable[..., Any], inputs: list[Value]) -> tuple[Moved, Any]:
+def move(
+    attempt: Attempt, cursor: Cursor, piece: Callable[..., Any], inputs: list[Value], only_looks_up: bool = False
+) -> tuple[Moved, Any]:
     """Run a piece for the call that is being traced, and add its stage. Pass its result to ``hoisted_input`` next."""
     context_variables.require_none_set(attempt)
     recipes = [cursor.recipe(value) for value in inputs]
@@ -72,6 +74,8 @@ def move(attempt: Attempt, cursor: Cursor, piece: Callable[..., Any], inputs: li
         with declining():
             result, run = moved.run(cursor.scope, call.take_backs)
         tensors = [leaf for leaf in flatten(result)[0] if isinstance(leaf, torch.Tensor)]
+        if only_looks_up and (run.drawn or (run.has_operated and type(result) not in reach.ATOMS)):
+            raise Declined("it computes what the graph could")
         if run.drawn and cursor.in_subgraph:
             raise Declined("it draws random numbers where they may be drawn again")
         if cursor.draws_from(run.drawn) or run.drawn & attempt.sealed_streams:

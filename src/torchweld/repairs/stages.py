@@ -47,6 +47,10 @@ class Stage:
     can_miss = False
     """Its part of the graph may raise ``Miss``, so what the graph writes must be saved first."""
 
+    @property
+    def commits(self) -> bool:
+        return type(self).commit is not Stage.commit
+
     def enter(self, call: StagedCall) -> bool:
         """False, or an exception, says that the variant does not fit the call."""
         return True

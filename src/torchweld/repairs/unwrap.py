@@ -21,9 +21,9 @@ from torchweld.host.places import frame_of, is_infrastructure
 from torchweld.host.subclasses import methods_behind, operator_named, users_of
 from torchweld.host.tensors import is_thin_subclass, plain_view
 from torchweld.host.values import Value
-from torchweld.observe.rehearsal import rehearse
 from torchweld.plan.entry import Entry
 from torchweld.repairs.base import Attempt, Obstacle, Repair, where
+from torchweld.repairs.moving import move
 from torchweld.repairs.stages import Lookup, Stage, StagedCall
 from torchweld.repairs.torch_function import Proof
 
@@ -139,16 +139,9 @@ class Unwrap(Repair):
         if entry is None or inspect.getattr_static(owner, name, _ABSENT) is not _ABSENT:
             return None
         try:
-            read = cursor.recipe(receiver)
-            rehearsal = rehearse(getattr, [owner, name], foreign=False)
+            found = move(self.attempt, cursor, getattr, [receiver, cursor.wrap(name)], only_looks_up=True)[1]
         except Declined:
             return None
-        found, reached = rehearsal.result, rehearsal.reached
-        if rehearsal.streams or not (type(found) in _PLAIN or found in reached) or cursor.changes(reached.ids()):
-            return None
-        if type(found) in _PLAIN and any(cursor.writes_to(tensor) for tensor, _ in reached.tensors):
-            return None
-        self.attempt.stages.append(Lookup(lambda scope: getattr(read(scope), name)))
         frame, message = self.explain(cursor, entry, "Dynamo cannot trace this __getattr__")
         self.attempt.record(entry, frame, message, "looks the attribute up before the graph, on every call")
         return cursor.hoisted_input(found)
@@ -228,5 +221,4 @@ _METADATA = (
 """Methods that Dynamo answers itself, so that the graph does not show them."""
 _A_TENSOR = torch.empty(0)
 _ABSENT = object()
-_PLAIN = (type(None), bool, int, float, str)
 _ASKING = (hasattr, getattr, isinstance, type)
