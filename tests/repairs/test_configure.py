@@ -4,7 +4,7 @@ import pytest
 import torch
 from harness import agree, assert_one_graph, assert_same, compiled_answers, repairs_of, tensors
 from torch import nn
-from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
+from torch.utils.checkpoint import checkpoint
 
 import torchweld
 from torchweld.host.tracer import supported
@@ -124,9 +124,7 @@ def in_a_table(block, x):
 
 @pytest.mark.parametrize("store", [by_a_variable, by_a_method, by_setattr, in_a_table])
 def test_counter_under_a_checkpoint_is_repeated_by_the_recomputation(store):
-    # A recomputation that stops early leaves a compiled region before the region's Python writes are made.
-    with set_checkpoint_early_stop(False):
-        assert "fence" in repairs_of(agree(lambda: Block(store), tensors((3, 4), rounds=8), train=True))
+    assert "fence" in repairs_of(agree(lambda: Block(store), tensors((3, 4), rounds=8), train=True))
 
 
 def test_call_that_asks_whether_a_made_leaf_requires_a_gradient():

@@ -238,7 +238,7 @@ def test_changes_nothing_the_second_time(name, tmp_path):
 @pytest.mark.parametrize("name", [name for name in LAWS if name not in ("fence", "unwrap")])
 def test_can_be_undone(name):
     """Once a program has been repaired, a fresh compile without the repair meets the cause again."""
-    agree(LAWS[name].answers, CALLS_OF[:4])
+    agree(LAWS[name].answers, CALLS_OF)
     off = (name, *LAWS[name].also_off)
     compiled = agree(
         LAWS[name].answers,

@@ -199,6 +199,8 @@ class _SplitFunction:
         enter = weakref.WeakMethod(fences.enter)
         self._code = splitting.with_enter_constant(split.code, lambda callee: (enter() or _as_it_is)(callee))
         self._original = definition.code
+        # A region has a source only while its definition lives.
+        self._definitions = split.regions
         regions = [fences.new_region(part.name, part.code) for part in split.regions]
         helpers = {splitting.ENTER: fences.enter, splitting.REGIONS: regions, splitting.UNBOUND: splitting.Unbound}
         self._cells = {name: CellType(value) for name, value in {**helpers, splitting.HOLD: hold_variables}.items()}

@@ -45,8 +45,9 @@ _TABLE = [
     (LOOKS, r"builtins\.(isinstance|issubclass|callable|type|id|len|hash|repr|ascii|format|abs|round|divmod|pow)"),
     (
         LOOKS,
-        r"builtins\.(str|int|bool|float|complex|range|slice|bin|hex|oct|chr|ord|super|dir|object\.__sizeof__|\w*(Error|Exception))",
+        r"builtins\.(str|int|bool|float|complex|range|slice|bin|hex|oct|chr|ord|super|dir)",
     ),
+    (LOOKS, r"builtins\.(object\.__sizeof__|\w*(Error|Exception))"),
     (BUILDS, r"builtins\.(list|dict|set|bytearray|sorted|iter|map|filter|zip|enumerate|reversed|object)"),
     (COMPUTES, r"builtins\.(tuple|frozenset|bytes|min|max|sum|any|all|vars)"),
     (WRITES, r"builtins\.(next|setattr|delattr|object\.__(setattr|init)__)"),

@@ -169,7 +169,10 @@ def where(cursor: Cursor) -> tuple[Frame | None, Site | None]:
 
 def in_backward(cursor: Cursor) -> bool:
     """Whether this code will run during the user's backward, where nothing can be taken back."""
-    return cursor.in_backward
+    is_named_so = cursor.in_subgraph and any(
+        frame.code.co_name in ("backward", "vjp") for frame in cursor.frames(False)
+    )
+    return is_named_so or cursor.in_backward
 
 
 class Repair(Listener):

@@ -97,7 +97,7 @@ class Defer(Repair):
             raise self.attempt.refuse(effect.entry, f"the call goes on to read the {type(found).__name__}")
 
     def _may(self, cursor: Cursor) -> bool:
-        return self.attempt.may(self.name, where(cursor)[1]) and not (in_backward(cursor) or cursor.in_backward)
+        return self.attempt.may(self.name, where(cursor)[1]) and not in_backward(cursor)
 
     def _appending(self, cursor: Cursor, receiver: Value) -> Value | None:
         """Dynamo guards on the length of a list that it appends to, so a history would compile anew on every call."""
