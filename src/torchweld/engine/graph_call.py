@@ -14,7 +14,6 @@ from torchweld.engine.output_history import History, leaves_of
 from torchweld.engine.plain_run import GraphRaises as GraphRaises
 from torchweld.engine.plain_run import PlainRun
 from torchweld.engine.staged_writes import StagedWrites
-from torchweld.host.backward import is_dual_level_open
 from torchweld.host.cursor import Declined
 from torchweld.host.graph_inputs import fixed_sizes, has_own_behaviour, python_floats
 from torchweld.host.graphs import plain_forward
@@ -174,8 +173,7 @@ class GraphCall:
     def call(self, *inputs: Any) -> Any:
         if self._subclassed:
             inputs = self.plain(inputs)
-        # Compiled code drops tangents.
-        is_plain = is_dual_level_open() or (self._backward is not None and self._backward.runs_plainly)
+        is_plain = self._backward is not None and self._backward.runs_plainly
         if (overlap := self._overlap) is not None:
             pairs = overlap.of(inputs)
             if pairs and is_hidden(inputs, pairs) and self._staged is None:

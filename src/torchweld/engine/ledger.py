@@ -23,6 +23,8 @@ class Ledger:
         planned = plan.entries(name) if plan else None
         self.is_replay = planned is not None
         self._entries: dict[Entry, bool] = dict.fromkeys(planned or (), True)
+        self._unproven = {_without_region(entry) for entry in planned or ()}
+        """The plan's entries that no variant has used yet."""
         self._carried: dict[Entry, None] = {}
         self._stale: set[Entry] = set()
         self.findings: dict[Any, Finding] = {}
@@ -57,6 +59,7 @@ class Ledger:
     def accept(self, region: str, entries: Iterable[Entry], saved: bool = True) -> None:
         """Without ``saved`` the entries stay out of the plan."""
         for entry in entries:
+            self._unproven.discard(entry)
             if entry.site is None or entry.repair == "contain":
                 entry = Entry.of(entry.repair, entry.cause, entry.site, **{**dict(entry.parameters), _REGION: region})
             self._entries[entry] = saved or self._entries.get(entry, False)
@@ -76,6 +79,15 @@ class Ledger:
                 note = f"the plan's {entry.repair} entry for {entry.site} is stale, as its source has changed"
                 self.notes[f"{note}; it was searched anew"] = None
                 _say(f"{note}; searching anew")
+
+    def found_unsound(self, entry: Entry, why: str) -> None:
+        """A repair declines an entry. Only one that came from the plan is news."""
+        if entry in self._unproven:
+            self._unproven.remove(entry)
+            self.withdraw(entry)
+            note = f"the plan's {entry.repair} entry for {entry.site or self.name} does not hold, as {why}"
+            self.notes[f"{note}; it was searched anew"] = None
+            _say(f"{note}; searching anew")
 
     def note_finding(self, key: Any, finding: Finding) -> Finding:
         known = self.findings.setdefault(key, replace(finding))

@@ -28,6 +28,7 @@ from torchweld.observe.journal import writes_undone
 from torchweld.observe.streams import random_streams_kept
 from torchweld.plan.entry import Entry
 from torchweld.repairs import REPAIRS
+from torchweld.repairs.backward_reads import BackwardReads
 from torchweld.repairs.base import Attempt, Memory, Obstacle, Repair
 from torchweld.repairs.configure import STATIC_FOR_NOW, Configure
 from torchweld.repairs.twins import Twins
@@ -129,6 +130,7 @@ class Search:
             if declined is not None:
                 # An entry from the plan, or from another call, does not hold for this one.
                 self._rejected.add(declined[0])
+                ledger.found_unsound(*declined)
                 if declined[0] in entries:
                     entries.remove(declined[0])
                 outcome = trace(entries)
@@ -200,7 +202,7 @@ class Search:
             streams.restore()
             hoisted.clear()
             attempt, repairs = self._attempt(entries)
-            return [Twins(attempt, repairs), *repairs, attempt.footprint, *filter(None, [survey])]
+            return [Twins(attempt, repairs), BackwardReads(), *repairs, attempt.footprint, *filter(None, [survey])]
 
         try:
             with random_streams_kept() as streams, context.backend.tracing(), self._budget.enforced():

@@ -7,7 +7,6 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
 from torchweld.host.modes import after_backward
 
@@ -20,10 +19,6 @@ reaches_every_leaf: Callable[[], bool] = torch.autograd._is_checkpoint_valid
 
 _ENGINE_ENTRY = getattr(getattr(torch.autograd.graph, "_engine_run_backward", None), "__code__", None)
 _BACKWARD_METHODS = ("apply", "apply_boxed")
-
-
-def is_dual_level_open() -> bool:
-    return forward_ad._current_level >= 0
 
 
 def is_compiled(node: Any) -> bool:

@@ -114,6 +114,8 @@ def patched(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[
         yield
     finally:
         setattr(owner, name, stored)
+        # A module that was imported meanwhile may have kept the stand-in.
+        thread, replacement = -1, original
 
 
 class Hooks:

@@ -113,7 +113,8 @@ class Reading:
             self.stop(f"it advances a {type(value).__name__}, which cannot be undone")
 
     def context(self, manager: Any) -> Any:
-        if not restores_what_it_sets(manager):
+        is_checked = id(manager) in self._made and type(manager).__module__ == "contextlib"
+        if not (is_checked or restores_what_it_sets(manager)):
             self.stop(f"it enters a {type(manager).__name__}, which may have effects")
         return manager
 

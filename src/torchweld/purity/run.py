@@ -10,6 +10,7 @@ have no effect, and that reading an attribute of a library's object has none.
 """
 
 import builtins
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -35,6 +36,7 @@ from torchweld.purity.operating import Operating
 from torchweld.purity.reach import ATOMS, CONTAINERS
 from torchweld.purity.reading import Stale
 
+_MAKES_A_CONTEXT = contextlib.contextmanager(iter).__code__
 _ONLY_STORE = ("list.append", "set.add", "setattr", "__setattr__", ".setdefault")
 _ITERATE_PURELY = ("os", "collections", "collections.abc", "enum", "torch._tensor", "torch.nn.modules.container")
 
@@ -151,6 +153,9 @@ class PureRun(Operating):
             return self._cached(callee, args, kwargs)
         if callee is builtins.getattr or callee is builtins.hasattr:
             return self._asking(callee, *args)
+        if kind is FunctionType and callee.__code__ is _MAKES_A_CONTEXT:
+            steps = functools.partial(self.call, callee.__wrapped__)
+            return self.made(contextlib.contextmanager(steps)(*args, **kwargs))
         name = name_of(callee)
         if (effect := effect_of(name)) is not Effect.UNKNOWN:
             return self._known(effect, callee, name, args, kwargs)
