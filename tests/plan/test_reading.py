@@ -108,3 +108,14 @@ def test_damage_gives_entries_or_a_plan_error(start, length, insertion):
         assert str(error).isprintable()
     else:
         assert all(isinstance(entry, Entry) for entries in programs.values() for entry in entries)
+
+
+@pytest.mark.parametrize("part", ["a.k{} = 1\n", "[a.k{}]\n", "k{}.", "k{} = [\n"])
+def test_a_large_bad_plan_is_refused(part):
+    with pytest.raises(PlanError):
+        read_programs("format = 1\n" + "".join(map(part.format, range(50_000))))
+
+
+def test_an_inline_table_may_span_lines():
+    entry = '[[program.entry]]\nrepair = "seal"\ncause = "unknown"\nparameters = {\n  form = "call", # why\n}\n'
+    assert read_programs(f'format = 1\n[[program]]\nname = "f"\n{entry}')["f"][0].get("form") == "call"

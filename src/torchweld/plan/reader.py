@@ -4,7 +4,6 @@ import re
 from typing import Any
 
 from torchweld.errors import PlanError
-from torchweld.plan import toml
 from torchweld.plan.entry import Entry, Parameter, Site
 
 FORMAT = 1
@@ -38,9 +37,14 @@ def read_programs(text: str) -> Programs:
 
 
 def _parse(text: str) -> dict[str, Any]:
+    # tomlkit, which writes plans, takes quadratic time to read dotted keys.
+    import tomli
+
     try:
-        return toml.parse(text)
-    except toml.TomlError as error:
+        return tomli.loads(text)
+    except RecursionError:
+        raise PlanError("its values are nested too deeply") from None
+    except ValueError as error:
         if conflict := re.search(r"^<<<<<<< ", text, re.MULTILINE):
             line = text.count("\n", 0, conflict.start()) + 1
             raise PlanError(f"line {line} starts an unresolved merge conflict") from None
