@@ -1,8 +1,10 @@
-"""How torchweld's costs grow with a model: python -m benchmarks.scaling (search | regional | memory)..."""
+"""How torchweld's costs grow with a model: python -m benchmarks.scaling (search | dataset | regional | memory)..."""
 
 import argparse
 import ctypes
+import gc
 import platform
+import statistics
 import time
 from collections.abc import Callable
 from typing import Any
@@ -40,6 +42,30 @@ def search() -> None:
         print(f"{trouble} in each layer: {few:.1f} s for {FEW}, {many:.1f} s for {MANY}, {many / few:.1f} times")
 
 
+def dataset() -> None:
+    """The first five calls of a small model that holds a million records which it never reads."""
+
+    def warm_up(records: Any) -> float:
+        model, x = layers.Decoder(64, layers.validating_soft_cap, 2), torch.randn(1, 1, 64)
+        model.records = records
+        compiled = torchweld.compile(model, backend="aot_eager")
+        gc.collect()
+        start = time.process_time()
+        with torch.no_grad():
+            for _ in range(5):
+                compiled(x)
+        return time.process_time() - start
+
+    flat = [{"id": number, "tags": [number]} for number in range(1_000_000)]
+    shards = {first: flat[first : first + 1000] for first in range(0, len(flat), 1000)}
+    # Python's collector walks the records whoever holds them, which is no cost of torchweld's.
+    gc.freeze()
+    rounds = [[warm_up(records) for records in (None, flat, shards)] for _ in range(8)][1:]
+    for position, form in ((1, "one list"), (2, "a thousand lists")):
+        ratio = statistics.median(times[position] / times[0] for times in rounds)
+        print(f"warm-up with a million records in {form}, over that without: {ratio:.2f}")
+
+
 def regional() -> None:
     results = contest(DEEP, 1, [EAGER, STOCK, REGIONAL], rounds=20, warm=False)
     _show(DEEP.title, results)
@@ -67,7 +93,7 @@ def _show(title: str, results: dict[str, Any]) -> None:
     Console(highlight=False, markup=False, width=140).print(title, table(results), sep="\n")
 
 
-MEASURES = {measure.__name__: measure for measure in (search, regional, memory)}
+MEASURES = {measure.__name__: measure for measure in (search, dataset, regional, memory)}
 
 
 def main() -> None:
@@ -76,7 +102,7 @@ def main() -> None:
     measures = parser.parse_args().measures
     torch.set_num_threads(1)
     print(machine())
-    if set(measures) != {"search"}:
+    if set(measures) - {"search", "dataset"}:
         start_compiler()
     for name in measures:
         MEASURES[name]()

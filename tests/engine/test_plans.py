@@ -1,12 +1,17 @@
 import importlib.util
 import linecache
+import shutil
 import sys
+from pathlib import Path
 
 import pytest
-from harness import agree, assert_one_graph, tensors
+import torch
+from harness import agree, assert_one_graph, compiled_answers, tensors
+from plan import stored_program
 
 import torchweld
 from torchweld.engine.api import summarize
+from torchweld.plan.reader import read_programs
 
 SOURCE = """\
 import scipy.special
@@ -58,3 +63,14 @@ def test_corrupt_plan_is_refused_and_kept(tmp_path):
     with pytest.raises(torchweld.PlanError, match=r"plan\.toml"):
         torchweld.compile(abs, plan=path)
     assert path.read_text() == "not = [toml"
+
+
+def test_a_released_plans_unsound_entry_is_named_and_searched_anew(tmp_path, capsys):
+    plan = shutil.copy(Path(stored_program.__file__).with_name("stored_plan.toml"), tmp_path)
+    compiled, flags = torchweld.compile(stored_program.program, backend="eager", plan=plan), bytearray()
+    for _ in range(5):
+        torch.testing.assert_close(compiled(torch.ones(2), flags), stored_program.program(torch.ones(2), bytearray()))
+    assert len(flags) == 5 and compiled_answers(compiled)
+    assert "hoist entry for plan.stored_program.program does not hold" in capsys.readouterr().err
+    kept = [(entry.repair, entry.site.line) for entry in read_programs(Path(plan).read_text())["program"]]
+    assert kept == [("hoist", 1), ("fence", 2)]
