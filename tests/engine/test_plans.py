@@ -71,6 +71,6 @@ def test_a_released_plans_unsound_entry_is_named_and_searched_anew(tmp_path, cap
     for _ in range(5):
         torch.testing.assert_close(compiled(torch.ones(2), flags), stored_program.program(torch.ones(2), bytearray()))
     assert len(flags) == 5 and compiled_answers(compiled)
-    assert "hoist entry for plan.stored_program.program does not hold" in capsys.readouterr().err
+    assert "hoist entry for plan.stored_program:program does not hold" in capsys.readouterr().err
     kept = [(entry.repair, entry.site.line) for entry in read_programs(Path(plan).read_text())["program"]]
     assert kept == [("hoist", 1), ("fence", 2)]

@@ -177,7 +177,12 @@ LAWS = {
     "hoist": Law(inspects, reads_a_clock, also_off=("seal",)),
     "unwrap": Law(lambda: with_weight(Tagged), lambda: with_weight(Doubling)),
     "restructure": Law(halves_until_small, writes_after_the_loop, also_off=("assume", "seal")),
-    "assume": Law(branches, lambda: BranchesInBackward.apply, train_declines=True, also_off=("seal", "restructure")),
+    "assume": Law(
+        branches,
+        lambda: lambda x: body(BranchesInBackward.apply(body(x))),
+        train_declines=True,
+        also_off=("seal", "restructure"),
+    ),
     "generalize": Law(Steps, Steps, decline_options={"dynamic": False}, still_compiles=False),
     "seal": Law(lambda: lambda x: body(native_copy(body(x))), lambda: lambda x: body(x) + native_with_state(x)),
     "fence": Law(advances_an_iterator, lambda: body),

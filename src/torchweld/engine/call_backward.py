@@ -184,8 +184,9 @@ class CallBackward:
             found: dict[Any, torch.Tensor] | None = {}
         elif is_freed:
             found = self._insist("a second backward", used).gradients(_seeds(slots, received))[0]
-        elif self._graph.is_opaque or (found := self._eagers_gradients(slots, received)) is None:
+        elif used & self._graph.opaque_results or (found := self._eagers_gradients(slots, received)) is None:
             # The compiled gradients are right, and raise if they are differentiated.
+            self._graph.is_outgrown = True
             return
         assert found is not None
         keys = self._keys_of(node)

@@ -9,9 +9,11 @@ from torchweld.host.cursor import Declined, NotYet
 from torchweld.host.hooks import raised_by_program
 from torchweld.host.places import Frame, is_infrastructure, is_parallel_machinery
 from torchweld.internal import InternalError, is_our_bug
+from torchweld.repairs.aliases import ViewOrCopy
 from torchweld.repairs.base import Obstacle
+from torchweld.repairs.checkpoints import NotAsInEager
 from torchweld.repairs.draws import ByChance
-from torchweld.repairs.fence import Address, Block, Communication, WriteUnderCheckpoint
+from torchweld.repairs.fence import Address, Block, Communication
 
 _LONGEST = 240
 _CAUSES = {
@@ -19,7 +21,8 @@ _CAUSES = {
     ByChance: Cause.DATA_DEPENDENT_BRANCH,
     Communication: Cause.DISTRIBUTED,
     NotYet: Cause.LAZY_INITIALIZATION,
-    WriteUnderCheckpoint: Cause.ACTIVATION_CHECKPOINT,
+    ViewOrCopy: Cause.DATA_DEPENDENT_SHAPE,
+    NotAsInEager: Cause.ACTIVATION_CHECKPOINT,
     GraphRaises: Cause.NOT_A_COMPILE_BUG,
 }
 

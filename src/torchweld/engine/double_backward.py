@@ -40,11 +40,12 @@ def _has_observer(tensor: torch.Tensor | None) -> bool:
     )
 
 
-def forbid(outputs: Sequence[Any], computed: Sequence[int]) -> None:
+def forbid(outputs: Sequence[Any], computed: Sequence[int], tell: Callable[[], None]) -> None:
     """Where no backward is compiled, autograd would differentiate a traced one, and silently leave out terms."""
 
     def refuse(gradients: Any) -> None:
         if torch.is_grad_enabled():
+            tell()
             raise RuntimeError("torchweld has no double backward through a compiled autograd.Function or sealed code")
 
     for index in computed:

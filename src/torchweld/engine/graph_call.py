@@ -113,7 +113,9 @@ class GraphCall:
         if history.computed:
             only_read = [at for at, value in enumerate(inputs) if torch.is_tensor(value) and at not in self.written]
             self._backward = JoinedBackward(self.graph, history, only_read, self.written, self.draws)
-            if overlaps or self.repointed or any(inputs[position].requires_grad for position in self.written):
+            # A parameter that an optimizer updates is no obstacle, as long as no output is computed from it.
+            trained = [at for at in self.written if inputs[at].requires_grad]
+            if overlaps or self.repointed or any(history.all_reach >> at & 1 or inputs[at].grad_fn for at in trained):
                 self._backward.obstacle = "it writes to an input that requires a gradient or shares memory"
             elif not self._repeatable:
                 self._backward.obstacle = "it writes more of its inputs than is saved"
@@ -173,6 +175,8 @@ class GraphCall:
     def call(self, *inputs: Any) -> Any:
         if self._subclassed:
             inputs = self.plain(inputs)
+        if self._backward is not None and self._backward.is_outgrown:
+            raise Unfit
         is_plain = self._backward is not None and self._backward.runs_plainly
         if (overlap := self._overlap) is not None:
             pairs = overlap.of(inputs)

@@ -6,7 +6,7 @@ give the gradients. Where it cannot run again the backward raises, and later cal
 """
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from torch.fx import GraphModule
@@ -16,7 +16,7 @@ from torchweld.engine.call_backward import CallBackward
 from torchweld.engine.output_history import History, members
 from torchweld.engine.output_links import Wiring
 from torchweld.engine.replay import Replay
-from torchweld.host.graph_inputs import has_opaque_backward
+from torchweld.host.graph_inputs import has_opaque_backward, has_sealed_draws, outputs_behind_opaque_code
 from torchweld.host.graphs import plain_forward
 from torchweld.host.modes import modes_kept, saves_elsewhere, unobserved
 from torchweld.observe.journal import SavedTensor
@@ -33,9 +33,12 @@ class JoinedBackward:
         self._only_read, self._written, self._draws = only_read, written, draws
         self.differentiable = list(members(history.all_reach))
         self.is_opaque = has_opaque_backward(graph)
-        self.obstacle: str | None = None
+        self.opaque_results = outputs_behind_opaque_code(graph) if self.is_opaque else 0
+        self.obstacle = "sealed code in it draws random numbers" if has_sealed_draws(graph) else None
         """Why no call can run again."""
         self.runs_plainly = False
+        self.is_outgrown = False
+        """A backward has asked for gradients of gradients, which not even a plain run of this graph can give."""
         self._wiring: Wiring | None = None
 
     @cached_property
@@ -80,7 +83,8 @@ class JoinedBackward:
 
     def left_to_autograd(self, outputs: Any) -> Any:
         if self.is_opaque:
-            double_backward.forbid(outputs, self.history.computed)
+            opaque = [index for index in self.history.computed if self.opaque_results >> index & 1]
+            double_backward.forbid(outputs, opaque, partial(setattr, self, "is_outgrown", True))
         return outputs
 
     def refusal(self, what: str, why: str) -> RuntimeError:

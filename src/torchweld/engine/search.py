@@ -28,6 +28,7 @@ from torchweld.observe.journal import writes_undone
 from torchweld.observe.streams import random_streams_kept
 from torchweld.plan.entry import Entry
 from torchweld.repairs import REPAIRS
+from torchweld.repairs.aliases import Aliases
 from torchweld.repairs.backward_reads import BackwardReads
 from torchweld.repairs.base import Attempt, Memory, Obstacle, Repair
 from torchweld.repairs.configure import STATIC_FOR_NOW, Configure
@@ -202,7 +203,8 @@ class Search:
             streams.restore()
             hoisted.clear()
             attempt, repairs = self._attempt(entries)
-            return [Twins(attempt, repairs), BackwardReads(), *repairs, attempt.footprint, *filter(None, [survey])]
+            watchers = [Aliases(attempt), attempt.footprint, *filter(None, [survey])]
+            return [Twins(attempt, repairs), BackwardReads(), *repairs, *watchers]
 
         try:
             with random_streams_kept() as streams, context.backend.tracing(), self._budget.enforced():
@@ -256,6 +258,9 @@ class Search:
         if not self._is_root and call.operators < _FEWEST_OPERATORS:
             raise _NotWorthIt
         compiled = self._through_backend(graph, examples, inputs, attempt, repairs)
+        if compiled.verdict is not None and compiled.verdict.backward_raises:
+            for entry in (entry for entry in attempt.acts if entry.repair == "restructure" and entry.get("span")):
+                raise attempt.refuse(entry, "torch cannot differentiate the operator")
         if compiled.is_in_buckets:
             context.ledger.notes[f"{self._name} is cut at DDP's buckets, so that reducing overlaps backward"] = None
         call.compiled, call.graphs = compiled.run, compiled.graphs

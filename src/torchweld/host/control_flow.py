@@ -45,7 +45,8 @@ class Flow:
             return then(*given) if test else otherwise(*given)
 
         def path(function: Callable[..., Any]) -> Callable[[], Any]:
-            return lambda: (self.fresh(function(*given)), torch.zeros((), dtype=torch.bool, device=device))
+            # The backward of ``cond`` fails on a result that is not a float.
+            return lambda: (self.fresh(function(*given)), torch.zeros((), device=device))
 
         device = test.device
         self.begins()

@@ -1,5 +1,6 @@
 """What Dynamo knows about a captured graph and its inputs."""
 
+import operator
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from torch.fx import GraphModule
 from torchweld.host.graphs import example_value, graphs_in, is_symbolic
 from torchweld.host.memory import is_dense
 from torchweld.host.places import FRAMES
-from torchweld.host.tensors import is_thin_subclass
+from torchweld.host.tensors import flatten, is_thin_subclass, storage_key
 
 
 def python_floats(graph: GraphModule) -> list[int]:
@@ -48,8 +49,37 @@ def communicates(graph: GraphModule, inputs: Sequence[Any]) -> bool:
 
 def has_opaque_backward(graph: GraphModule) -> bool:
     """Neither an ``autograd.Function``'s backward, as Dynamo traces it, nor a seal's can be differentiated."""
-    targets = (str(node.target) for part in graphs_in(graph) for node in part.graph.nodes if node.op == "call_function")
-    return any("autograd_function_apply" in target or target.startswith("torchweld") for target in targets)
+    return any(_is_opaque(node) for part in graphs_in(graph) for node in part.graph.nodes)
+
+
+def outputs_behind_opaque_code(graph: GraphModule) -> int:
+    """A bit for each output whose gradient may pass through such a backward, and all bits beyond the outputs."""
+    behind: set[int] = set()
+    for node in graph.graph.nodes:
+        if node.op == "output":
+            return ~sum(1 << at for at, output in enumerate(node.args[0]) if behind.isdisjoint(_memory_of(output)))
+        bodies = [getattr(graph, str(given.target)) for given in node.all_input_nodes if given.op == "get_attr"]
+        is_opaque = _is_opaque(node) or any(has_opaque_backward(b) for b in bodies if isinstance(b, GraphModule))
+        if is_opaque or any(not behind.isdisjoint(_memory_of(given)) for given in node.all_input_nodes):
+            # An assignment to an item gives nothing, and changes its first operand.
+            behind |= _memory_of(node.args[0] if node.target is operator.setitem else node)
+    return -1
+
+
+def _is_opaque(node: torch.fx.Node) -> bool:
+    target = str(node.target) if node.op == "call_function" else ""
+    return "autograd_function_apply" in target or (target.startswith("torchweld") and bool(_memory_of(node)))
+
+
+def _memory_of(node: Any) -> set[int]:
+    """Of those of a node's results that require a gradient."""
+    results = flatten(getattr(node, "meta", {}).get("example_value"))[0]
+    return {storage_key(result) for result in results if isinstance(result, torch.Tensor) and result.requires_grad}
+
+
+def has_sealed_draws(graph: GraphModule) -> bool:
+    targets = (node.target for part in graphs_in(graph) for node in part.graph.nodes if node.op == "call_function")
+    return any(str(t).startswith("torchweld") and torch.Tag.nondeterministic_seeded in t.tags for t in targets)  # type: ignore[union-attr]
 
 
 def has_runtime_tests(graph: GraphModule) -> bool:

@@ -89,6 +89,9 @@ class Listener:
     def writes_from_subgraph(self, cursor: Cursor) -> None:
         """Python state from outside a higher-order operator is about to change."""
 
+    def unpacks(self, cursor: Cursor, mapping: Value) -> None:
+        """``**mapping``."""
+
     def line(self, cursor: Cursor) -> None:
         """A new line starts."""
 
@@ -222,6 +225,8 @@ class Hooks:
             for side in (-2, -1):
                 if (operand := self._ask("compared", self.cursor(tx), stack[side])) is not None:
                     stack[side] = operand
+        elif name in ("DICT_MERGE", "DICT_UPDATE"):
+            self._ask("unpacks", self.cursor(tx), stack[-1])
         elif name in ("BEFORE_WITH", "SETUP_WITH"):
             if (manager := self._ask("context", self.cursor(tx), stack[-1])) is not None:
                 stack[-1] = manager

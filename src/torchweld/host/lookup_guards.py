@@ -2,8 +2,8 @@
 
 Dynamo guards an object's type and the values that it read, but seldom the way to them. It does not notice a method
 that is replaced on a class, an attribute that comes to hide a submodule, a global that comes to hide a builtin, a key
-that was missing (as in ``os.environ.get``), or the first global module hook. The compiled code then goes on with the
-old meaning.
+that was missing (as in ``os.environ.get``), keywords in another order, or the first global module hook. The compiled
+code then goes on with the old meaning.
 
 Facts about an instance or a dict join Dynamo's own guards. The others are tested here, once for each class.
 """
@@ -76,6 +76,22 @@ class Lookups(Listener):
         if is_input and (value.source, name) not in self._unshadowed:
             self._unshadowed.add((value.source, name))
             guards.install_guard(value.source.make_guard(_not_in_instance(name)))
+
+    def unpacks(self, cursor: Cursor, mapping: Value) -> None:
+        if cursor.is_from_outside(mapping) and cursor.kind(mapping) == "dict":
+            value = mapping.realize()
+            keys = tuple(cursor.reader(value.source)(cursor.scope))
+            if len(keys) > 1 and all(type(key) is str for key in keys):
+                guards.install_guard(value.source.make_guard(functools.partial(_guard_key_order, keys=keys)))
+
+
+def _guard_key_order(builder: Any, guard: Any, keys: tuple[str, ...]) -> None:
+    add, text = builder.get_guard_manager(guard).add_lambda_guard, f"tuple({guard.name}) == {keys!r}"
+    try:
+        add(lambda mapping: tuple(mapping) == keys, [text], guard.user_stack)
+    except TypeError:
+        # Older releases keep no stack with a guard.
+        add(lambda mapping: tuple(mapping) == keys, [text])
 
 
 @functools.cache

@@ -189,6 +189,8 @@ def may_write_in_place(graph: torch.fx.GraphModule) -> bool:
         name = str(getattr(node.target, "__name__", node.target))
         if getattr(getattr(node.target, "_schema", None), "is_mutable", False) or node.kwargs.get("out") is not None:
             return True
+        if name == "batch_norm" and (*node.args[5:6], node.kwargs.get("training"))[0] is False:
+            continue
         if (node.kwargs.get("inplace") or _IN_PLACE.search(name)) and ("norm" in name or not _writes_own(node)):
             return True
     return False

@@ -19,6 +19,7 @@ from torchweld.purity.reach import ATOMS
 
 # From Python 3.12 on, an iterator over a range forgets where it began, and cannot be wound back.
 _STEPPERS = tuple(type(it) for it in map(iter, ([0], (0,), range(1))) if it.__reduce__()[2] is not None)
+_COPIED_WHOLE = (type, torch.Tensor, CellType)
 _EMPTY = object()
 
 
@@ -214,9 +215,10 @@ class Copies:
         self._know(target)
         cls = type(target)
         for name in attributes:
-            if isinstance(getattr(cls, name, None), GetSetDescriptorType) and not issubclass(cls, (type, torch.Tensor)):
+            if isinstance(getattr(cls, name, None), GetSetDescriptorType) and not issubclass(cls, _COPIED_WHOLE):
                 self.copy(target, _native_attribute(name), f"{cls.__name__}.{name}")
-        parts = parts_of(target)
+        # Dynamo and the backend leave notes of their own among a tensor's attributes.
+        parts = parts_of(target)[: 1 if issubclass(cls, torch.Tensor) and not attributes else None]
         for part, kind, name in parts:
             for value in self.copy(part, kind, label or name):
                 self._know(value)

@@ -7,6 +7,7 @@ for eager's own calls.
 import io
 import logging
 import queue
+import random
 import socket
 import weakref
 from collections import deque
@@ -21,6 +22,7 @@ from torchweld.observe.copies import ARRAY, NAMESPACE, Change, Copies, parts_of
 from torchweld.purity.reach import ATOMS, CONTAINERS, is_array
 
 _CHANNELS = (io.IOBase, socket.socket, queue.Queue, queue.SimpleQueue, Iterator)
+_REBUILT = ("object", "SimpleNamespace", "dict", "OrderedDict", "list", "set")
 _FEW_ITEMS = 2000
 
 
@@ -128,9 +130,13 @@ class _Rebuilding:
         if issubclass(cls, tuple):
             return tuple.__new__(cls, map(self.copy_of, value))
         base: Any = next((base for base in cls.__mro__ if base.__module__ in ("builtins", "collections", "types")), cls)
-        if callable(value) or base.__name__ not in ("object", "SimpleNamespace", "dict", "OrderedDict", "list", "set"):
+        if callable(value) or isinstance(value, random.Random) or base.__name__ not in _REBUILT:
             return value
-        copy = self._copies[id(value)] = base.__new__(cls)
+        try:
+            copy = self._copies[id(value)] = base.__new__(cls)
+        except TypeError:
+            # A native class, such as a random generator's.
+            return value
         for (part, kind, _), (target, _, _) in zip(parts_of(value), parts_of(copy), strict=True):
             change = self._changes.get(id(part))
             state = change.before if change is not None and change.kind is kind else kind.read(part)

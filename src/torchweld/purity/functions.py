@@ -15,6 +15,8 @@ from torchweld.source.definition import Definition, definition_of
 CACHED = type(functools.cache(len))
 
 _DEFINITION = "torchweld_definition"
+_STORES = ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_SUBSCR")
+_CHANGING = ("append", "add", "extend", "update", "pop", "setdefault", "write", "print", "next", "setattr")
 _MOST_REMEMBERED = 2048
 
 
@@ -81,6 +83,13 @@ def _look_at(function: FunctionType) -> Checked:
 
 def _instructions(code: CodeType) -> list[dis.Instruction]:
     return [*dis.get_instructions(code), *(step for nested in nested_codes(code) for step in _instructions(nested))]
+
+
+@functools.lru_cache(maxsize=1024)
+def stores(code: CodeType) -> bool:
+    """Whether a function may change something other than its variables, as far as its own code shows."""
+    named = (step for step in _instructions(code) if step.opname.startswith(("LOAD_", "STORE_", "DELETE_")))
+    return any(step.opname in _STORES or (step.opname != "LOAD_CONST" and step.argval in _CHANGING) for step in named)
 
 
 def is_in_cache(cached: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

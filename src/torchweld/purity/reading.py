@@ -5,15 +5,26 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from types import FunctionType
 from typing import Any, NoReturn
 
 import torch
 
 from torchweld.purity import reach
-from torchweld.purity.known_calls import is_the_programs, restores_what_it_sets
+from torchweld.purity.functions import stores
+from torchweld.purity.known_calls import KNOWN_PACKAGES, is_the_programs, restores_what_it_sets
 from torchweld.purity.reach import ATOMS
 
 _NEW_FROM_ARITHMETIC = (list, dict, set, bytearray)
+_IS_MADE_IN_PYTHON = 1 << 9
+_IMPLICIT = frozenset(
+    f"__{name}__"
+    for names in (
+        "str repr format bool len int float index hash contains array eq ne lt le gt ge neg abs",
+        "add radd sub rsub mul rmul truediv rtruediv floordiv mod pow matmul and or",
+    )
+    for name in names.split()
+)
 
 
 class Stopped(BaseException):
@@ -60,9 +71,19 @@ class Reading:
     def outside(self, value: Any) -> Any:
         if type(value) not in ATOMS and id(value) not in self._made:
             self.found.append(value)
+            if type(value).__flags__ & _IS_MADE_IN_PYTHON:
+                self._require_inert_operators(type(value))
             if self._find_stale is not None:
                 self._require_current(value)
         return value
+
+    def _require_inert_operators(self, cls: type) -> None:
+        """Python calls these by itself, so they cannot be run as checked copies."""
+        for base in cls.__mro__[:-1]:
+            is_the_programs_class = str(base.__module__).partition(".")[0] not in KNOWN_PACKAGES
+            for name in _IMPLICIT.intersection(vars(base)) if is_the_programs_class else ():
+                if type(method := vars(base)[name]) is FunctionType and stores(method.__code__):
+                    self.stop(f"it reaches a {cls.__name__}, whose {name} may have effects")
 
     @cached_property
     def _stale(self) -> Stale:

@@ -5,8 +5,8 @@ and each Python function that it calls run as checked copies (``source/checked.p
 before each call, store and look-up. It lets them store to what they have made, call what ``known_calls.py`` lists,
 and draw from generators that it has saved. Anything else stops the run while there is still nothing to undo.
 
-Taken on trust: that the operators and conversions of the program's own classes, such as ``==``, ``len`` and ``str``,
-have no effect, and that reading an attribute of a library's object has none.
+Taken on trust: that an operator or conversion of the program's own classes, such as ``==`` or ``str``, has no effect if
+its own code stores nothing, and that reading an attribute of an object of Python's, NumPy's or torch's has none.
 """
 
 import builtins

@@ -17,7 +17,7 @@ from torchweld.host.scalars import Number
 from torchweld.host.tensors import KEEPS_ASSERTIONS
 from torchweld.host.values import Value
 from torchweld.plan.entry import Entry, Site
-from torchweld.repairs import arithmetic, hidden_branches
+from torchweld.repairs import arithmetic, hidden_branches, rephrasings
 from torchweld.repairs.base import Attempt, Obstacle, Repair, in_backward, where
 from torchweld.repairs.speculation import Untested
 from torchweld.repairs.wrong_paths import make_harmless
@@ -141,6 +141,10 @@ class Assume(Repair):
         return is_inside
 
     def extremum(self, cursor: Cursor, function: Any, first: Value, second: Value) -> Value | None:
+        if all(cursor.kind(value) == "tensor" for value in (first, second)):
+            one, other = (cursor.example(value.realize()) for value in (first, second))
+            if one.dtype == other.dtype and one.device == other.device and not (one.dim() or other.dim()):
+                return cursor.call(rephrasings.larger if function is max else rephrasings.smaller, first, second)
         return arithmetic.extremum(cursor, function, first, second)
 
     def _by_chance(self, cursor: Cursor, expression: Any, symbol: Any) -> bool:

@@ -10,7 +10,6 @@ import dis
 import enum
 import functools
 import inspect
-import re
 from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any
@@ -19,7 +18,7 @@ import torch
 
 from torchweld.host.cursor import Cursor, Declined
 from torchweld.host.hooks import Listener
-from torchweld.host.places import Frame, is_infrastructure
+from torchweld.host.places import Frame, is_infrastructure, is_installed
 from torchweld.host.values import Value
 
 _CONTAINERS = (list, dict, set, collections.deque, bytearray)
@@ -87,8 +86,8 @@ class BackwardReads(Listener):
         """The forward chose this value, but it is kept by reference. An object's attributes are judged as read."""
         kind = cursor.type_of(value)
         if cursor.is_tensor(value):
-            is_installed = _is_installed(cursor.frames(with_variables=False)[-1].file)
-            if cursor.is_from_outside(value) and not is_installed:
+            is_a_librarys = _is_a_librarys_file(cursor.frames(with_variables=False)[-1].file)
+            if cursor.is_from_outside(value) and not is_a_librarys:
                 raise ReadTooEarly(f"the tensor {what}", cursor.frames_to_apply())
         elif issubclass(kind, _CONTAINERS) and cursor.is_from_outside(value):
             raise ReadTooEarly(what, cursor.frames_to_apply())
@@ -111,7 +110,7 @@ class BackwardReads(Listener):
 
 
 def _require_fixed(cursor: Cursor, file: str, name: str, found: Any) -> None:
-    if not (_is_code(found) or (_is_installed(file) and not isinstance(found, torch.Tensor))):
+    if not (_is_code(found) or (_is_a_librarys_file(file) and not isinstance(found, torch.Tensor))):
         raise ReadTooEarly(name, cursor.frames_to_apply())
 
 
@@ -139,8 +138,8 @@ def _is_fixed_attribute(owner: Any, name: str) -> bool:
     if isinstance(owner, (ModuleType, type)):
         home = owner if isinstance(owner, ModuleType) else inspect.getmodule(owner)
         file = vars(home).get("__file__") if home else None
-        is_installed = _is_installed(file) if file else home is not None and home.__name__ != "__main__"
-        return (is_installed or isinstance(owner, enum.EnumMeta)) and not isinstance(found, torch.Tensor)
+        is_a_librarys = _is_a_librarys_file(file) if file else home is not None and home.__name__ != "__main__"
+        return (is_a_librarys or isinstance(owner, enum.EnumMeta)) and not isinstance(found, torch.Tensor)
     if getattr(getattr(owner, "__dataclass_params__", None), "frozen", False) or isinstance(owner, tuple):
         return not isinstance(getattr(owner, name, None), (torch.Tensor, *_CONTAINERS))
     # Such as a dtype, an operator of torch, or a table in an installed package's globals.
@@ -153,5 +152,5 @@ def _is_torchs_own(owner: Any) -> bool:
 
 
 @functools.cache
-def _is_installed(file: str) -> bool:
-    return is_infrastructure(file) or bool(re.search(r"[\\/](site|dist)-packages[\\/]", file))
+def _is_a_librarys_file(file: str) -> bool:
+    return is_infrastructure(file) or is_installed(file)

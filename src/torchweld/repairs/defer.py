@@ -23,6 +23,7 @@ from torchweld.host.printed_tensors import PRINT_OPTS
 from torchweld.host.tensors import may_draw, may_write_in_place
 from torchweld.host.values import HOISTED, Recipe, Scope, Value
 from torchweld.plan.entry import Entry
+from torchweld.purity.functions import CACHED
 from torchweld.repairs.base import Attempt, Obstacle, Repair, in_backward, where
 from torchweld.repairs.deferring import outlets
 from torchweld.repairs.deferring.copies import Build, Copier, Message, is_immutable
@@ -38,7 +39,6 @@ _CALLERS_SHOWN = 6
 """Loggers and warnings may name a frame this far up."""
 _SETTINGS = {"stdout", "stderr", "showwarning", "formatwarning", "print"}
 _OF_THE_MOMENT = ("exc_info", "stack_info")
-_CACHED = type(functools.cache(print))
 
 
 @dataclass
@@ -70,7 +70,7 @@ class Defer(Repair):
         function, name = cursor.peek(callee), cursor.name_of(callee)
         if outlets.is_output_function(function) and self._may(cursor):
             return self._defer_function(cursor, cursor.pinned(callee), args, kwargs)
-        if isinstance(cached := cursor.wrapper_of(callee), _CACHED):
+        if isinstance(cached := cursor.wrapper_of(callee), CACHED):
             return self._defer_cached(cursor, callee, cached, args, kwargs)
         if name == "format" and (function is str.format or cursor.is_method_of_text(callee)) and self._may(cursor):
             # Dynamo formats after the graph, when a tensor or a list may have changed.
@@ -360,6 +360,12 @@ class Defer(Repair):
                 raise self.attempt.refuse(effect.entry, "the call changes a stream, a setting or a name that it uses")
             if effect.may_raise and (changed or cursor.python_draws() or self.attempt.take_backs):
                 raise self.attempt.refuse(effect.entry, _WRITES_AFTER_ERROR)
+            for _, find in effect.targets if changed else ():
+                self._require(effect, lambda scope, find=find: not outlets.runs_the_programs_code(find(scope)))  # type: ignore[misc]
+            if changed and any(outlets.runs_the_programs_code(target) for target, _ in effect.targets):
+                raise self.attempt.refuse(
+                    effect.entry, "a handler or a stream of the program's may read what the call writes"
+                )
         self._keep_apart(cursor)
         self.attempt.stages.append(self._emission)
 

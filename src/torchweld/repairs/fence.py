@@ -3,12 +3,16 @@
 import sys
 from typing import Any
 
+import torch
+from torch.fx import GraphModule
+
 from torchweld.causes import Finding
 from torchweld.host.cursor import Cursor, Declined
 from torchweld.host.modes import enclosing_checkpoints
 from torchweld.host.places import Frame
 from torchweld.host.values import Value
 from torchweld.repairs.base import Attempt, Obstacle, Repair, finding_at
+from torchweld.repairs.checkpoints import Checkpoints, NotAsInEager
 
 _QUERIES = ("get_", "is_")
 _ACTION = "runs this line as plain Python, and compiles what is round it"
@@ -30,14 +34,6 @@ class Address(Declined):
     """Native code that runs after a region may be handed this address."""
 
 
-class WriteUnderCheckpoint(Declined):
-    """A recomputation stops in the middle of a graph, ahead of the Python writes that follow it."""
-
-    def __init__(self, frames: tuple[Frame, ...]) -> None:
-        super().__init__("a checkpointed block changes state, which its recomputation changes again")
-        self.frames = frames
-
-
 class Fence(Repair):
     name = "fence"
 
@@ -45,6 +41,7 @@ class Fence(Repair):
         super().__init__(attempt)
         self._is_recomputed = not attempt.is_whole_program and bool(enclosing_checkpoints()[0])
         self._latest_line: tuple[Frame, ...] = ()
+        self._checkpoints = Checkpoints()
 
     def line(self, cursor: Cursor) -> None:
         if self._is_recomputed:
@@ -53,9 +50,12 @@ class Fence(Repair):
 
     def finish(self, cursor: Cursor) -> None:
         if self._is_recomputed and cursor.changed_objects():
-            raise WriteUnderCheckpoint(self._latest_line)
+            # The recomputation stops in the middle of the graph, ahead of the Python writes that follow it.
+            raise NotAsInEager("a checkpointed block changes state, and does so again in backward", self._latest_line)
 
     def call(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
+        if torch.is_grad_enabled():
+            self._checkpoints.call(cursor, callee, args, kwargs)
         if "torch.distributed" in sys.modules and _communicates(function := cursor.peek(callee)):
             raise Communication(f"{function.__name__} communicates with other ranks")
         if self.attempt.blocks and id(cursor.peek(callee)) in self.attempt.blocks and cursor.frames(False):
@@ -65,6 +65,9 @@ class Fence(Repair):
         if not self.attempt.is_whole_program and cursor.name_of(callee) == "data_ptr" and cursor.is_method(callee):
             raise Address("a tensor's address is taken, and the graph would free the tensor before it is used")
         return None
+
+    def prepare(self, graph: GraphModule) -> None:
+        self._checkpoints.require_no_writes(graph)
 
     def ignores_bases(self) -> bool | None:
         """A region is compiled on eager's inputs, which may be views where those of the graph before it are not."""

@@ -1,9 +1,11 @@
 """hoist: what does not depend on the graph's tensors runs before it, on every call, and enters as an input."""
 
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
+from types import MethodType
 from typing import Any
 
 from torchweld.causes import Cause
@@ -11,6 +13,7 @@ from torchweld.host.cursor import Cursor, Declined
 from torchweld.host.places import is_infrastructure, is_installed
 from torchweld.host.values import Value
 from torchweld.plan.entry import Entry
+from torchweld.purity.functions import CACHED
 from torchweld.repairs import context_variables
 from torchweld.repairs.base import Attempt, Obstacle, Repair, in_backward, where
 from torchweld.repairs.draws import Chance, is_left_to_dynamo, uses_a_generator
@@ -69,9 +72,12 @@ class Hoist(Repair):
         """Hoisting every draw keeps them in order, which Dynamo's own replay of some of them would not."""
         if cursor.is_method(callee) and cursor.is_outside_generator(receiver := cursor.receiver(callee)):
             return self._draw(cursor, _call_method, [receiver, cursor.wrap(cursor.name_of(callee))], args, kwargs)
-        if _is_the_users(cursor.cached_function(callee)):
+        if _is_the_users(cursor.wrapper_of(callee)):
             return self._cached(cursor, callee, args, kwargs)
         function = cursor.peek(callee)
+        if function is os.getenv:
+            # Dynamo guards nothing that this function reads.
+            return cursor.hoisted_input(move(self.attempt, cursor, _call, _parts(cursor, callee, args, kwargs))[1])
         if not uses_a_generator(function):
             return None
         try:
@@ -98,10 +104,9 @@ class Hoist(Repair):
     def _cached(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
         """Dynamo would trace the function as if it had no cache, and so compute anew what eager remembers."""
         frame, site = where(cursor)
-        inputs = [callee, cursor.wrap(tuple(args)), cursor.wrap(kwargs)]
         if not self.attempt.may(self.name, site):
             raise Declined("a cached function is called")
-        found = move(self.attempt, cursor, _call, inputs)[1]
+        found = move(self.attempt, cursor, _call, _parts(cursor, callee, args, kwargs))[1]
         entry = Entry.of(self.name, Cause.UNTRACEABLE_PYTHON, site, cached=True)
         self.attempt.record(
             entry, frame, "a cached function is called", "asks its cache before the graph, on every call"
@@ -163,8 +168,15 @@ def _is_unguarded(owner: Any, name: str) -> bool:
 
 def _is_the_users(cached: Any) -> bool:
     """A library's cached helpers are written to be traced, and asking each of them would slow every call."""
+    cached = cached.__func__ if type(cached) is MethodType else cached
+    if type(cached) is not CACHED:
+        return False
     code = getattr(getattr(cached, "__wrapped__", None), "__code__", None)
     return code is not None and not is_installed(code.co_filename) and not is_infrastructure(code.co_filename)
+
+
+def _parts(cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> list[Value]:
+    return [callee, cursor.wrap(tuple(args)), cursor.wrap(kwargs)]
 
 
 def _call(function: Any, args: Any, kwargs: Any) -> Any:

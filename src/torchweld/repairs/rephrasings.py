@@ -16,6 +16,15 @@ def allclose(one: torch.Tensor, other: torch.Tensor, *args: Any, **kwargs: Any) 
     return torch.isclose(one, other, *args, **kwargs).all().item()
 
 
+def larger(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    """Python's ``max``. Unlike ``torch.maximum`` it keeps the first on a tie and beside NaN."""
+    return torch.where(second > first, second, first)
+
+
+def smaller(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    return torch.where(second < first, second, first)
+
+
 def is_nonzero(tensor: torch.Tensor) -> Any:
     return (tensor != 0).item()
 

@@ -49,6 +49,8 @@ class Verdict:
     aspect: Aspect | None = None
     error: Exception | None = field(default=None, compare=False, repr=False)
     """What the compiled code raised, if that is the failure."""
+    backward_raises: bool = False
+    """The captured graph's own backward does."""
     restride: Mapping[int, Strides] = field(default_factory=dict, compare=False, repr=False)
     """Eager's strides for the outputs that lack them, and share no memory that a copy would lose."""
 
@@ -134,6 +136,7 @@ class GraphCheck:
             return misplaced
         return Verdict(
             conclusive=self._weakness is None,
+            backward_raises=self._want.backward_error is not None,
             checked=tuple(self._checked()),
             unchecked=tuple(self._unchecked(unwritten, drawn, unstable)),
         )

@@ -3,7 +3,6 @@
 import random
 import re
 from collections.abc import Iterable, Iterator
-from types import MethodType
 from typing import Any
 
 import torch
@@ -93,9 +92,3 @@ class Effects(History):
         if self._is_untouched(value):
             return type(value._cache.value) is random.Random
         return type(unwrapped(value)) is getattr(variables, "RandomVariable", None) and not is_new(unwrapped(value))
-
-    def cached_function(self, callee: Value) -> Any:
-        """The ``lru_cache`` that a callee stands for, or None."""
-        found = self.peek(callee) if self._is_untouched(callee) else vars(unwrapped(callee)).get("wrapper_obj")
-        found = found.__func__ if type(found) is MethodType else found
-        return found if hasattr(type(found), "cache_info") else None

@@ -25,6 +25,8 @@ from torchweld.host.values import (
     unwrapped,
 )
 
+_TABLES = ("._parameters", "._buffers", "._modules", "hooks", "_kwargs", "__dict__", "L['kwargs']")
+
 
 class Looking(Standing):
     def kind(self, value: Value) -> str:
@@ -108,6 +110,9 @@ class Looking(Standing):
         """The callable itself, also where Dynamo traces the function that it wraps."""
         return self.peek(callee) if self._is_untouched(callee) else vars(unwrapped(callee)).get("wrapper_obj")
 
+    def is_checkpoint(self, callee: Value) -> bool:
+        return type(unwrapped(callee)).__name__ == "CheckpointHigherOrderVariable"
+
     def is_from_outside(self, value: Value) -> bool:
         """It existed before the call."""
         return self._origin(value) is not None
@@ -122,15 +127,20 @@ class Looking(Standing):
     def has_size_from_data(self, tensor: Value) -> bool:
         return bool(free_unbacked_symbols(self.example(tensor).shape))
 
-    def objects_read(self, kinds: Collection[type]) -> list[tuple[Any, Recipe]]:
-        """The objects of these types from before the call that the trace has looked into, and how to find each."""
+    def objects_read(self, kinds: Collection[type], but_for_tables: bool = False) -> list[tuple[Any, Recipe]]:
+        """The objects of these types from before the call that the trace has looked into, and how to find each.
+
+        ``but_for_tables`` leaves out the dicts in which modules and objects keep their own attributes.
+        """
         effects = self._output.side_effects
         tracked = (
             (found, effects.id_to_variable.get(id(found))) for found in effects.keepalive if type(found) in kinds
         )
         origins = ((found, self._origin(value)) for found, value in tracked if value is not None)
         own = (f"L[{HOISTED!r}]", f"L[{DEFERRED!r}]")
-        return [(found, self.reader(origin)) for found, origin in origins if origin and source_name(origin) not in own]
+        named = ((found, origin) for found, origin in origins if origin and source_name(origin) not in own)
+        tables = _TABLES if but_for_tables else ()
+        return [(found, self.reader(origin)) for found, origin in named if not source_name(origin).endswith(tables)]
 
     def inputs_requiring_gradients(self) -> list[tuple[torch.fx.Node, torch.Tensor, Recipe]]:
         """Each such input of the graph so far, its real tensor, and how a later call finds its own."""

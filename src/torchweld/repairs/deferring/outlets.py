@@ -1,12 +1,16 @@
 """Where output goes: streams, loggers, progress bars and warnings. What each changes, and when it raises."""
 
 import collections
+import functools
 import io
 import logging
 import tempfile
 import warnings
 from collections.abc import Iterator
+from types import FunctionType
 from typing import Any
+
+from torchweld.host.places import is_infrastructure, is_installed
 
 LEVELS = ("debug", "info", "warning", "warn", "error", "critical", "log")
 LOGGERS = (logging.Logger, logging.LoggerAdapter)
@@ -52,6 +56,25 @@ def parts_of(target: Any) -> list[Any]:
 def has_filters(logger: Any) -> bool:
     """A filter is the program's own code. It may read what the call writes, and nothing catches its errors."""
     return any(getattr(part, "filters", None) for part in _loggers_and_handlers(logger))
+
+
+def runs_the_programs_code(target: Any) -> bool:
+    """Through a filter, or through a stream, handler or formatter whose class is not Python's or a library's."""
+    if not isinstance(target, LOGGERS):
+        kind: Any = type(target)
+        return _is_the_users(kind)
+    for part in _loggers_and_handlers(target):
+        kinds: Any = type(part), type(getattr(part, "formatter", None)), type(getattr(part, "stream", None))
+        if part.filters or any(map(_is_the_users, kinds)):
+            return True
+    return False
+
+
+@functools.lru_cache(maxsize=256)
+def _is_the_users(cls: Any) -> bool:
+    methods = (getattr(cls, name, None) for name in ("write", "flush", "emit", "handle", "format", "update"))
+    files = (method.__code__.co_filename for method in methods if type(method) is FunctionType)
+    return any(not (is_installed(file) or is_infrastructure(file)) for file in files)
 
 
 def _loggers_and_handlers(logger: Any) -> Iterator[Any]:

@@ -73,6 +73,12 @@ class RehearsedRun(SealedRun):
         """While each of these holds, the piece does what it did in this run, and needs no checks."""
         return self._bindings if self.has_one_path else None
 
+    def _require_own_memory(self, target: Any) -> None:
+        if all(target is not tensor for tensor in self._given):
+            # Sizes and data can decide whether it is a view of an argument.
+            self._bindings = None
+        super()._require_own_memory(target)
+
     def _require_current_globals(self, names: Any) -> None:
         self.global_names.update(names)
 
