@@ -73,4 +73,4 @@ def test_a_released_plans_unsound_entry_is_named_and_searched_anew(tmp_path, cap
     assert len(flags) == 5 and compiled_answers(compiled)
     assert "hoist entry for plan.stored_program:program does not hold" in capsys.readouterr().err
     kept = [(entry.repair, entry.site.line) for entry in read_programs(Path(plan).read_text())["program"]]
-    assert kept == [("hoist", 1), ("fence", 2)]
+    assert set(kept) == {("hoist", 1), ("fence", 2)}

@@ -9,7 +9,6 @@ from torchweld.host.cursor import Declined, NotYet
 from torchweld.host.hooks import raised_by_program
 from torchweld.host.places import Frame, is_infrastructure, is_parallel_machinery
 from torchweld.internal import InternalError, is_our_bug
-from torchweld.repairs.aliases import ViewOrCopy
 from torchweld.repairs.base import Obstacle
 from torchweld.repairs.checkpoints import NotAsInEager
 from torchweld.repairs.draws import ByChance
@@ -21,7 +20,6 @@ _CAUSES = {
     ByChance: Cause.DATA_DEPENDENT_BRANCH,
     Communication: Cause.DISTRIBUTED,
     NotYet: Cause.LAZY_INITIALIZATION,
-    ViewOrCopy: Cause.DATA_DEPENDENT_SHAPE,
     NotAsInEager: Cause.ACTIVATION_CHECKPOINT,
     GraphRaises: Cause.NOT_A_COMPILE_BUG,
 }

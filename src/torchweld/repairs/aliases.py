@@ -18,6 +18,8 @@ _MOST_COMPARED = 256
 
 
 class ViewOrCopy(Declined):
+    """It counts as a side effect, so that no seal hides it."""
+
     def __init__(self, frames: tuple[Frame, ...]) -> None:
         super().__init__(
             "a size from data decides whether this is a view or a copy, and one of the two is then changed"
