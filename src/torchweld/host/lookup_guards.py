@@ -26,7 +26,7 @@ from torch._dynamo import guards, variables
 
 from torchweld.host.cursor import Cursor
 from torchweld.host.hooks import Listener, patched
-from torchweld.host.modes import has_global_hooks
+from torchweld.host.modes import has_global_hooks, is_disabled
 from torchweld.host.values import Value, is_new, unwrapped
 
 _never_the_same = itertools.count()
@@ -217,7 +217,8 @@ class _Members:
             member, method = defined.get(name), reference()
             if method is None or (member is not method and _method_in(member) is not method):
                 return False
-        return self._absent.isdisjoint(defined)
+        # torch 2.5 also gives such a class a ``__call__`` that only switches Dynamo off.
+        return self._absent.isdisjoint(defined) or all(is_disabled(defined[n]) for n in self._absent & defined.keys())
 
 
 def _method_in(member: Any) -> Any:
@@ -226,6 +227,9 @@ def _method_in(member: Any) -> Any:
         return member.__func__
     if isinstance(member, property):
         return member.fget
+    if type(member) is FunctionType and is_disabled(member):
+        # torch 2.5 wraps the ``__init__`` of a dict subclass anew each time that compiled code makes one.
+        return getattr(member, "_torchdynamo_orig_callable", member)
     is_slot = type(member) in (GetSetDescriptorType, MemberDescriptorType)
     return member if hasattr(type(member), "__get__") and not is_slot else None
 

@@ -55,6 +55,8 @@ class Aliases(Listener):
         """Each tensor with its copy, how often each had been written, and where the copy was made."""
 
     def call(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
+        if cursor.name_of(callee) == "requires_grad_" and cursor.is_method(callee):
+            _require_same_flag(cursor, cursor.receiver(callee), [*args, *kwargs.values()])
         if cursor.name_of(callee) not in _COPY_IF_THEY_MUST or not cursor.is_torch_operator(callee):
             return None
         tensor = cursor.receiver(callee) if cursor.is_method(callee) else next(iter(args), None)
@@ -87,3 +89,11 @@ class Aliases(Listener):
             alike = [find for found, find in {**written, **read}.values() if type(found) is kind]
             if 1 < len(alike) <= _MOST_COMPARED:
                 self._attempt.stages.append(Apart(alike))
+
+
+def _require_same_flag(cursor: Cursor, tensor: Value, given: list[Value]) -> None:
+    """Compiled code differentiates an input by the flag that it had at the start."""
+    if cursor.is_tensor(tensor) and cursor.is_from_outside(tensor):
+        wanted = bool(cursor.specialized(given[0])) if given else True
+        if wanted != cursor.example(tensor.realize()).requires_grad:
+            raise Declined("the call changes whether a tensor from outside requires a gradient")

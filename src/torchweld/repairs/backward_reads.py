@@ -126,7 +126,11 @@ def _outer_variables_of_first_line(function: FunctionType) -> Iterator[tuple[str
 
 def _is_code(found: Any) -> bool:
     """A function, a class, a module or a Triton kernel. What they read in turn is judged as they are traced."""
-    return callable(found) or isinstance(found, ModuleType) or type(found).__module__.startswith("triton.")
+    return callable(found) or isinstance(found, ModuleType) or _is_tritons(found)
+
+
+def _is_tritons(found: Any) -> bool:
+    return type(found).__module__.startswith("triton.")
 
 
 def _is_fixed_attribute(owner: Any, name: str) -> bool:
@@ -144,7 +148,7 @@ def _is_fixed_attribute(owner: Any, name: str) -> bool:
         return not isinstance(getattr(owner, name, None), (torch.Tensor, *_CONTAINERS))
     # Such as a dtype, an operator of torch, or a table in an installed package's globals.
     is_native = not hasattr(owner, "__dict__") and not hasattr(type(owner), "__slots__")
-    return is_native or isinstance(owner, enum.Enum) or _is_torchs_own(owner)
+    return is_native or isinstance(owner, enum.Enum) or _is_torchs_own(owner) or _is_tritons(owner)
 
 
 def _is_torchs_own(owner: Any) -> bool:

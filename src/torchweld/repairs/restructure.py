@@ -157,7 +157,7 @@ class Restructure(Repair):
             return cursor.call(rephrasings.sorted_pairs, args[0])
         if name in (*TOTAL_MATH, *PARTIAL_MATH, "fabs", "pow") and cursor.peek(callee) is getattr(math, name):
             return None if kwargs else self._math(cursor, name, args)
-        if cursor.peek(callee) is divmod and any(cursor.kind(value) == "symbol" for value in args):
+        if cursor.peek(callee) is divmod and any(_is_no_size(cursor, value) for value in args):
             return cursor.call(rephrasings.quotient_and_remainder, *args, **kwargs)
         if name == "is_inference" and cursor.is_method(callee) and cursor.is_torch_operator(callee):
             return self._is_inference(cursor, cursor.receiver(callee))
@@ -277,6 +277,11 @@ class Restructure(Repair):
         returned = (node for output in graph.graph.find_nodes(op="output") for node in output.all_input_nodes)
         if entry := self._origins.what_parts(filter(torch.is_tensor, map(example_value, returned))):
             raise self.attempt.refuse(entry, "on one of its paths, two of the call's results share their memory")
+
+
+def _is_no_size(cursor: Cursor, value: Value) -> bool:
+    """A symbolic number that Dynamo's own ``divmod`` would not serve."""
+    return cursor.kind(value) == "symbol" and (cursor.comes_from_data(value) or not cursor.is_symbol(value))
 
 
 def _told_apart(cursor: Cursor, args: list[Value]) -> list[Value] | None:
