@@ -1,6 +1,8 @@
 """What is one object in eager must be one in the trace, and on every later call."""
 
+import operator
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -27,6 +29,15 @@ class ViewOrCopy(Declined):
         self.frames = frames
 
 
+class _Copy(NamedTuple):
+    operator: str | None
+    original: Value
+    result: Value
+    writes: tuple[int, int]
+    """How often each of the two had been written then."""
+    frames: tuple[Frame, ...]
+
+
 class Apart(Stage):
     """Dynamo takes two objects that were apart in the trace to stay so, and would miss a write through one of them."""
 
@@ -51,8 +62,7 @@ class SameLeaf(Stage):
 class Aliases(Listener):
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
-        self._copies: list[tuple[list[tuple[Value, int]], tuple[Frame, ...]]] = []
-        """Each tensor with its copy, how often each had been written, and where the copy was made."""
+        self._copies: list[_Copy] = []
 
     def call(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
         if cursor.name_of(callee) == "requires_grad_" and cursor.is_method(callee):
@@ -66,7 +76,8 @@ class Aliases(Listener):
             return None
         result = cursor.call(callee, *args, **kwargs)
         if storage_key(cursor.example(result)) != storage_key(cursor.example(tensor)):
-            self._copies.append(([(side, cursor.writes_so_far(side)) for side in (tensor, result)], cursor.frames()))
+            writes = cursor.writes_so_far(tensor), cursor.writes_so_far(result)
+            self._copies.append(_Copy(cursor.name_of(callee), tensor, result, writes, cursor.frames()))
         return result
 
     def attribute(self, cursor: Cursor, receiver: Value, name: str) -> Value | None:
@@ -78,10 +89,15 @@ class Aliases(Listener):
                 self._attempt.stages.append(SameLeaf(find, tensor.is_leaf))
         return None
 
+    def line(self, cursor: Cursor) -> None:
+        for copy in list(self._copies):
+            if (cursor.writes_so_far(copy.original), cursor.writes_so_far(copy.result)) != copy.writes:
+                if copy.operator != "contiguous" or not _has_gaps(cursor, copy.original):
+                    raise ViewOrCopy(copy.frames)
+                self._copies = [other for other in self._copies if other is not copy]
+
     def finish(self, cursor: Cursor) -> None:
-        for sides, frames in self._copies:
-            if any(cursor.writes_so_far(side) != writes for side, writes in sides):
-                raise ViewOrCopy(frames)
+        self.line(cursor)
         written = {id(found): (found, find) for found, find in cursor.changed_objects()}
         kinds = {type(found) for found, _ in written.values() if not isinstance(found, torch.Tensor)}
         read = {id(found): (found, find) for found, find in cursor.objects_read(kinds, but_for_tables=True)}
@@ -89,6 +105,21 @@ class Aliases(Listener):
             alike = [find for found, find in {**written, **read}.values() if type(found) is kind]
             if 1 < len(alike) <= _MOST_COMPARED:
                 self._attempt.stages.append(Apart(alike))
+
+
+def _has_gaps(cursor: Cursor, tensor: Value) -> bool:
+    """Whether it is not contiguous. What that rests on is assumed, and so tested on every call."""
+    packed = cursor.wrap(1)
+    try:
+        for dim in reversed(range(cursor.example(tensor).dim())):
+            size, stride = cursor.method(tensor, "size", dim), cursor.method(tensor, "stride", dim)
+            if cursor.holds(operator.ne, stride, packed) and cursor.holds(operator.gt, size, 1):
+                return True
+            packed = cursor.call(operator.mul, packed, size)
+    except RuntimeError:
+        # Nothing may be assumed here.
+        return False
+    return False
 
 
 def _require_same_flag(cursor: Cursor, tensor: Value, given: list[Value]) -> None:
