@@ -56,7 +56,7 @@ LIMITS = {
     ),
 }
 REASONS = {name: reason for reason, (applies, *names) in LIMITS.items() if applies for name in names}
-COMPARING = {"agree", "assert_same", "assert_close"}
+COMPARING = {"assert_same", "assert_close"}
 
 
 @pytest.hookimpl(wrapper=True)

@@ -33,7 +33,7 @@ def diagnose(error: BaseException, frames: tuple[Frame, ...], subclasses: tuple[
         cause, frames = _CAUSES.get(type(ours), Cause.SIDE_EFFECT), getattr(ours, "frames", frames)
         return Obstacle(cause, reason, frames, reason, is_a_block=isinstance(ours, Block))
     if bug := next(filter(is_our_bug, chain), None):
-        raise InternalError from bug
+        raise InternalError(f"{type(bug).__name__}: {bug}") from bug
     detail = f"{type(error).__name__}: {error}".partition("\nfrom user code:")[0]
     cause = Cause.NOT_A_COMPILE_BUG if raised_by_program(error) else classify(detail)
     if cause is not Cause.NOT_A_COMPILE_BUG and _in_parallel_wrapper(frames):

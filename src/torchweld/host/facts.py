@@ -142,13 +142,6 @@ def _only_its_range(read: Node) -> list[Node]:
     return list(reversed(found))
 
 
-def _example_of(node: Node) -> Any:
-    """Dynamo gives none to the nodes with which ``tolist`` picks its items."""
-    if "example_value" not in node.meta and node.target is operator.getitem:
-        node.meta["example_value"] = operator.getitem(*map_arg(node.args, _example_of))  # type: ignore[call-overload]
-    return example_value(node)
-
-
 class Inserter(GraphAppendingTracer):
     """Operators on its proxies go into a finished graph ahead of one node, with the examples that backends need."""
 
@@ -160,7 +153,7 @@ class Inserter(GraphAppendingTracer):
         with self.graph.inserting_before(self._before):
             node = self.graph.create_node(kind, target, args, kwargs)
         with _fake_mode_of(self.graph):
-            fakes, named = map_arg((args, kwargs), _example_of)
+            fakes, named = map_arg((args, kwargs), example_value)
             call = getattr(fakes[0], target) if kind == "call_method" else functools.partial(target, fakes[0])
             node.meta["example_value"] = call(*fakes[1:], **named)
         if trace := self._before.meta.get("stack_trace"):

@@ -1,5 +1,6 @@
 """Dynamo's graphs: the private notes that a copy must keep, and the nodes that only switch torch's state."""
 
+import operator
 import re
 from collections.abc import Callable
 from typing import Any
@@ -109,7 +110,12 @@ def operator_name(node: Node) -> str:
 
 
 def example_value(node: Node) -> Any:
-    return node.meta.get("example_value", node.meta.get("val"))
+    example = node.meta.get("example_value", node.meta.get("val"))
+    if example is None and node.target is operator.getitem and type(node.args[1]) is int:
+        # Dynamo gives none to the nodes with which ``tolist`` picks its items.
+        whole = example_value(node.all_input_nodes[0])
+        return whole[node.args[1]] if isinstance(whole, torch.Tensor) else None
+    return example
 
 
 def _shaped(value: Any) -> list[Any]:

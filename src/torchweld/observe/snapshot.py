@@ -47,9 +47,6 @@ class Snapshot(Copies):
     def __iter__(self) -> Iterator[Any]:
         return iter(self._known.values())
 
-    def ids(self) -> Iterable[int]:
-        return self._known.keys()
-
     def add_class(self, cls: type) -> None:
         """A class's own attributes, which instances share."""
         for part, kind, label in parts_of(cls):

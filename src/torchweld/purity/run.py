@@ -14,7 +14,7 @@ import contextlib
 import dataclasses
 import enum
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from types import FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any
 
@@ -34,7 +34,6 @@ from torchweld.purity.known_calls import (
 )
 from torchweld.purity.operating import Operating
 from torchweld.purity.reach import ATOMS, CONTAINERS
-from torchweld.purity.reading import Stale
 
 _MAKES_A_CONTEXT = contextlib.contextmanager(iter).__code__
 _ONLY_STORE = ("list.append", "set.add", "setattr", "__setattr__", ".setdefault")
@@ -42,16 +41,10 @@ _ITERATE_PURELY = ("os", "collections", "collections.abc", "enum", "torch._tenso
 
 
 class PureRun(Operating):
-    def __init__(
-        self,
-        take_backs: list[Callable[[], Any]],
-        streams: Collection[str] | None = None,
-        stale: Callable[[], Stale] | None = None,
-        saved: set[int] | None = None,
-    ) -> None:
-        super().__init__(take_backs, streams, stale, saved)
-        self._callbacks: dict[int, tuple[Any, Any]] = {}
+    @functools.cached_property
+    def _callbacks(self) -> dict[int, tuple[Any, Any]]:
         """Each stand-in for a callback, by its id, with the callback."""
+        return {}
 
     def result_of(self, piece: Callable[..., Any], inputs: Sequence[Any]) -> Any:
         """Raises ``Stopped``, or what the piece raises."""

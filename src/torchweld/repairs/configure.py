@@ -197,12 +197,13 @@ class Configure(Repair):
 
     def writes_from_subgraph(self, cursor: Cursor) -> None:
         """Eager repeats the write when it recomputes, so only a write that can be repeated may be skipped there."""
-        entry, frame = self._switched.get(_STATE_UNDER_CHECKPOINT), users_frame(cursor.frames())
-        if entry is None or frame is None:
+        entry, frames = self._switched.get(_STATE_UNDER_CHECKPOINT), cursor.frames()
+        if entry is None or (frame := users_frame(frames)) is None:
             return
-        definition = definition_of(frame.code, frame.namespace)
-        read = self._read_below.get(frame.code, ())
-        if not (definition and can_repeat(definition.node, statement_at(definition, frame.line, frame.span), read)):
+        writer = next(each for each in reversed(frames) if not is_infrastructure(each.file))
+        definition = definition_of(writer.code, writer.namespace)
+        read = self._read_below.get(writer.code, ())
+        if not (definition and can_repeat(definition.node, statement_at(definition, writer.line, writer.span), read)):
             raise Declined("a checkpointed block changes state that its recomputation changes again")
         self.attempt.record(entry, frame, "a checkpointed block stores state", SWITCHES[_STATE_UNDER_CHECKPOINT].action)
 
