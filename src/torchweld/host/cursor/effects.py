@@ -76,10 +76,10 @@ class Effects(History):
         if not effects.store_attr_mutations or (found := self.peek(instance)) is None:
             return None
         owner = type(found)
-        if not issubclass(owner, type) and (
-            name in getattr(found, "__dict__", ()) or name in self.assigned_names(found)
-        ):
-            return None
+        if not issubclass(owner, type):
+            own = object.__getattribute__(found, "__dict__") if owner.__dictoffset__ else ()
+            if name in own or name in self.assigned_names(found):
+                return None
         for cls in found.__mro__ if issubclass(owner, type) else owner.__mro__:
             if name in self.assigned_names(cls):
                 return None if cls is found else effects.load_attr(effects.id_to_variable[id(cls)], name)
