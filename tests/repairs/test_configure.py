@@ -127,6 +127,14 @@ def test_counter_under_a_checkpoint_is_repeated_by_the_recomputation(store):
     assert "fence" in repairs_of(agree(lambda: Block(store), tensors((3, 4), rounds=8), train=True))
 
 
+def test_an_attribute_may_be_stored_from_a_variable_of_its_name():
+    def store(block, x):
+        count = len(x)
+        block.count = count
+
+    assert_one_graph(agree(lambda: Block(store), tensors((3, 4), (5, 4), rounds=4), train=True))
+
+
 def test_call_that_asks_whether_a_made_leaf_requires_a_gradient():
     def make():
         linear = nn.Linear(4, 4)

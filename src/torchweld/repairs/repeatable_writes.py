@@ -58,7 +58,10 @@ def _last_name(node: ast.AST) -> str:
         return _last_name(node.value)
     if isinstance(node, ast.Constant):
         return str(node.value)
-    return getattr(node, "attr", None) or getattr(node, "id", None) or f"<{id(node)}>"
+    if isinstance(node, ast.Name):
+        # In ``self.length = length`` the variable is not the attribute.
+        return f"<variable {node.id}>"
+    return getattr(node, "attr", None) or f"<{id(node)}>"
 
 
 def _name_of(call: ast.Call) -> str:
