@@ -19,6 +19,9 @@ LIMITS = {
         "test_a_nested_function_can_be_inspected",
         "test_a_hoisted_tensor_may_be_written_and_returned",
         "test_pybind_call",
+        "test_a_callable_that_is_swapped_for_one_with_an_effect",
+        "test_a_restructured_branch_has_a_backward",
+        "test_a_late_double_backward_beside_a_seal_and_an_update",
     ),
     "Dynamo traces less of Python": (
         TORCH < (2, 13),

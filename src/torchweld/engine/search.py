@@ -259,7 +259,9 @@ class Search:
             raise _NotWorthIt
         compiled = self._through_backend(graph, examples, inputs, attempt, repairs)
         if compiled.verdict is not None and compiled.verdict.backward_raises:
-            for entry in (entry for entry in attempt.acts if entry.repair == "restructure" and entry.get("span")):
+            for entry in (
+                entry for entry in attempt.acts if entry.repair in ("restructure", "seal") and entry.get("span")
+            ):
                 raise attempt.refuse(entry, "torch cannot differentiate the operator")
         if compiled.is_in_buckets:
             context.ledger.notes[f"{self._name} is cut at DDP's buckets, so that reducing overlaps backward"] = None
