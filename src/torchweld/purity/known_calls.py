@@ -163,5 +163,8 @@ def name_of(callee: Any) -> str:
         owner = next((cls for cls in classes if callee.__name__ in vars(cls)), None)
     if owner is not None:
         return f"{name_of(owner)}.{callee.__name__}"
+    if callee.__qualname__.startswith("TensorBase."):
+        # A static method of a native class names no module.
+        return f"torch._C.{callee.__qualname__}"
     module = getattr(callee, "__module__", None) or getattr(receiver, "__name__", None)
     return f"{str(module).lstrip('_')}.{callee.__qualname__}"

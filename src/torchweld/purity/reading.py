@@ -20,7 +20,7 @@ _IS_MADE_IN_PYTHON = 1 << 9
 _IMPLICIT = frozenset(
     f"__{name}__"
     for names in (
-        "str repr format bool len int float index hash contains array eq ne lt le gt ge neg abs",
+        "str repr format bool len int float index hash contains array torch_function eq ne lt le gt ge neg abs",
         "add radd sub rsub mul rmul truediv rtruediv floordiv mod pow matmul and or",
     )
     for name in names.split()
