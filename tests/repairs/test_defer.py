@@ -89,7 +89,7 @@ def plain_values(w):
         w.log.info("%s %d", y, len(x), extra={"extra": parts})
         warnings.warn(f"old {x.shape}", FutureWarning, stacklevel=2)
         parts.append(2)
-        w.count += 1
+        w.count.add_(1)
         return y.add_(1)
 
     return program
@@ -127,7 +127,7 @@ def untraceable_message_ahead_of_writes(w):
         y = body(x)
         print("step %d of %d: %.3f" % (STEP, x.shape[0], y.mean()), "max " + str(y.max().item()))  # noqa: UP031
         w.log.info("%.2f" % y.sum())  # noqa: UP031
-        w.count += 1
+        w.count.add_(1)
         return torch.dropout(y, 0.5, True)
 
     return program
