@@ -174,3 +174,13 @@ def test_a_nested_tensor_takes_no_part_in_a_race(layout, monkeypatch):
     for _ in range(4):
         assert_same(compiled(nested).unbind(), (nested.relu() * 2).unbind())
     assert pace.kind_of((nested,), {}) is None and compiled_answers(compiled)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_a_guard_that_raises_leaves_subclasses_their_behaviour():
+    class Marked(torch.Tensor):
+        pass
+
+    compiled = agree(lambda: lambda x: x.relu() * 2, tensors((3, 4), rounds=3))
+    compiled(torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(3, 3)]))
+    assert type(X.as_subclass(Marked) * 2) is Marked

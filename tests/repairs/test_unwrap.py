@@ -109,3 +109,8 @@ def test_operator_that_is_registered_late():
 
 def test_subclass_with_an_operator_of_its_own():
     compare(OwnOperator, lambda x, w: x @ w)
+
+
+def test_subclass_with_an_operator_of_its_own_under_a_mode():
+    with torch.device("cpu"):
+        compare(OwnOperator, lambda x, w: x @ w)

@@ -23,6 +23,7 @@ from torchweld.host.lookup_guards import LookupGuards, Lookups, missing_keys_gua
 from torchweld.host.modes import default_stance, has_global_hooks
 from torchweld.host.oracle import Oracle, symbol_hints
 from torchweld.host.places import Frame
+from torchweld.host.subclasses import keeping_dispatch
 from torchweld.host.tensors import RELEASE
 from torchweld.host.values import Scope
 from torchweld.host.warnings_scope import postponing
@@ -77,7 +78,7 @@ class Captured:
 
     def why_not(self, scope: Scope) -> str | None:
         """The first guard that a call fails."""
-        parts = getattr(self._guards.check_verbose(scope), "verbose_code_parts", None)
+        parts = getattr(keeping_dispatch(self._guards.check_verbose)(scope), "verbose_code_parts", None)
         return str(parts[0]) if parts else self._lookups.failure()
 
     def on_stale(self, retire: Callable[[], None]) -> None:
@@ -192,7 +193,7 @@ class Tracer:
         lookup_guards = LookupGuards(lookups, pinned)
         for show in backend_warnings:
             show()
-        fits = _all_guards(manager.root.check, lookup_guards.failure)
+        fits = _all_guards(keeping_dispatch(manager.root.check), lookup_guards.failure)
         return Captured(run, fits, draws, manager, lookup_guards, [*pinned, *lookup_guards.methods()])
 
     def _entry(self) -> FunctionType:
