@@ -158,3 +158,14 @@ def assert_one_graph(compiled):
     assert summary.graphs_per_call == 1, str(torchweld.report(compiled))
     assert "fence" not in repairs_of(compiled), str(torchweld.report(compiled))
     assert summary.eager_calls < summary.calls
+
+
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 3 * ctx.saved_tensors[0] ** 2

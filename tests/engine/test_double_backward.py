@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 import torch
-from harness import Counting, assert_same, seed, streams
+from harness import Counting, Cube, assert_same, seed, streams
 from torch import nn
 
 import torchweld
@@ -25,17 +25,6 @@ class Branch(Views):
     def forward(self, x):
         y = self.layer(x).tanh()
         return y * y if y.isfinite().all() else y
-
-
-class Cube(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x**3
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient * 3 * ctx.saved_tensors[0] ** 2
 
 
 class Custom(Views):

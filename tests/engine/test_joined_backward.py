@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 import torch
-from harness import Counting, assert_one_graph, assert_same, seed, streams
+from harness import Counting, Cube, assert_one_graph, assert_same, seed, streams
 from torch import nn
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
@@ -58,17 +58,6 @@ class ActorCritic(TwoLosses):
     def forward(self, x):
         value = self.a(x)
         return value.square().mean(), (self.b(x).sigmoid() * value.detach()).mean()
-
-
-class Cube(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x**3
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient * 3 * ctx.saved_tensors[0] ** 2
 
 
 class CustomLosses(TwoLosses):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import agree, assert_one_graph, assert_same, compiled_answers, repairs_of, tensors
+from harness import Cube, agree, assert_one_graph, assert_same, compiled_answers, repairs_of, tensors
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -47,17 +47,6 @@ def test_step_with_a_gradient_penalty_keeps_learning(backward):
         return step, [[step(torch.randn(5, 4)) for _ in range(8)], list(critic.parameters())]
 
     compare(run)
-
-
-class Cube(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x**3
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient * 3 * ctx.saved_tensors[0] ** 2
 
 
 @needs_autograd_calls
