@@ -131,14 +131,21 @@ class Variants:
         if self._move(variant, VariantState.PENDING):
             self._publish(variant.traced)
 
-    def _move(self, variant: TrackedVariant, state: VariantState, is_at_fault: bool = False) -> bool:
+    def _move(
+        self,
+        variant: TrackedVariant,
+        state: VariantState,
+        is_at_fault: bool = False,
+        told: VariantSummary | None = None,
+    ) -> bool:
+        """``told``: how the report is to show a retired variant, if not as dropped."""
         if not may_move(variant.state, state):
             return False
         variant.state = state
         variant.job = None
         self._list(variant)
         if state is VariantState.RETIRED:
-            self._dropped = [*self._dropped, variant.summary()][-POLICY.most_variants_told :]
+            self._dropped = [*self._dropped, told or variant.summary()][-POLICY.most_variants_told :]
             self._why_dropped = _FAILED if is_at_fault else _OUTLIVED
         self.on_move(variant, is_at_fault)
         return True
@@ -181,9 +188,7 @@ class Variants:
             self.expired = [*self.expired, variant.traced.graph.counts][-POLICY.most_expired_variants :]
         # An object that only the trace held dies before the variant is listed, and no call can bring it.
         if variant in self.all():
-            as_it_stood = variant.summary()
-            self.retire(variant, is_at_fault=False)
-            self._dropped[-1] = as_it_stood
+            self._move(variant, VariantState.RETIRED, told=variant.summary())
 
     def counts(self) -> list[Counts]:
         """Of the variants that stand, those that serve first. Failing those, of the last that served."""

@@ -1,12 +1,11 @@
 """What a chain of records says beside its cause: the context to print, and the clues that choose a remedy."""
 
 import re
-from itertools import takewhile
 
 from torchweld.causes import Cause
 from torchweld.causes.remedies import DECLINED, IN_A_PACKAGE, NO_EXCEPTION, NO_WORDS, WHOLE_LOG
 from torchweld.logs.diagnosis import RECOMPILES, LogDiagnosis
-from torchweld.logs.frames import LoggedFrame, is_program_code
+from torchweld.logs.frames import LoggedFrame, beneath_the_program, is_program_code
 from torchweld.logs.records import Record, RecordKind
 
 _SURROUNDINGS = (
@@ -37,7 +36,7 @@ def surroundings(chain: list[Record]) -> tuple[str, ...]:
     if chain[-1].ends_in_user_stack:
         return (*around, "the log is cut off in this stack, so the line at fault may lie deeper")
     traced = next((record.user_stack for record in chain if record.user_stack), [])
-    beneath = list(takewhile(lambda frame: not is_program_code(frame.file), reversed(traced)))
+    beneath = beneath_the_program(traced)
     if not beneath or len(beneath) == len(traced) or not (beneath[0].function and beneath[-1].function):
         return around
     stop, entry = beneath[0], beneath[-1]

@@ -1,10 +1,9 @@
 """What can still be said of a log that ends inside a stack."""
 
 import re
-from itertools import takewhile
 
 from torchweld.causes import Cause
-from torchweld.logs.frames import LoggedFrame, is_compiler_code, is_program_code, runs_fake_tensors
+from torchweld.logs.frames import LoggedFrame, beneath_the_program, is_compiler_code, runs_fake_tensors
 
 _LONE_NAME = re.compile(r"(?:\w+ = |return )?(?:\w+|[\w.]+\.)")
 _CONDITION = re.compile(r"(?:if|elif|while|assert)\b")
@@ -27,7 +26,7 @@ def ends_in_mid_line(frame: LoggedFrame) -> bool:
 
 def judge_unfinished(traceback: list[LoggedFrame]) -> tuple[Cause, LoggedFrame | None, str] | None:
     """The cause, place and message for a traceback without its exception, if it passes through the compiler."""
-    beneath = list(takewhile(lambda frame: not is_program_code(frame.file), reversed(traceback)))
+    beneath = beneath_the_program(traceback)
     if len(beneath) < len(traceback) and beneath and runs_fake_tensors(beneath[-1].file):
         line = traceback[-len(beneath) - 1]
         if _CONDITION.match(line.source or ""):

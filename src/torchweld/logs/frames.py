@@ -2,7 +2,9 @@
 
 import re
 import sys
+from collections.abc import Sequence
 from functools import lru_cache
+from itertools import takewhile
 from typing import NamedTuple
 
 _MARKED_LINE = re.compile(r"(?:-+>|\u2771) *(\d{1,7}) ?([^\n]*)")
@@ -70,6 +72,11 @@ def is_program_code(file: str) -> bool:
     if standard and standard[1] in sys.stdlib_module_names and standard[1] not in ("test", "code"):
         return False
     return not _TORCH_CHECKOUT.search(path)
+
+
+def beneath_the_program(stack: Sequence[LoggedFrame]) -> list[LoggedFrame]:
+    """The frames below the program's last line, the innermost first."""
+    return list(takewhile(lambda frame: not is_program_code(frame.file), reversed(stack)))
 
 
 @lru_cache(maxsize=4096)

@@ -1,10 +1,9 @@
 """Whose failure an ordinary exception is, the program's or the compiler's, judged by where it was raised."""
 
 import re
-from itertools import takewhile
 
 from torchweld.causes import Cause
-from torchweld.logs.frames import LoggedFrame, is_compiler_code, is_program_code, runs_fake_tensors
+from torchweld.logs.frames import LoggedFrame, beneath_the_program, is_compiler_code, runs_fake_tensors
 from torchweld.logs.records import Record
 
 _RELAYED = re.compile(
@@ -26,7 +25,7 @@ def cause_by_origin(record: Record, message: str, worded: Cause, compiling: bool
         return _outside_the_compiler(record, message, worded)
     if not record.traceback:
         return worded
-    tail = list(takewhile(lambda frame: not is_program_code(frame.file), reversed(record.traceback)))
+    tail = beneath_the_program(record.traceback)
     if any(_is_dynamo_running_an_operator(frame) for frame in tail):
         return worded
     if record.traceback[-1].path.endswith("nn/modules/module.py") and message.startswith("AttributeError"):
