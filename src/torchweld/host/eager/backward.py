@@ -39,6 +39,14 @@ def saves_tensors(node: Any) -> bool:
     return _has_saved_tensors(kind)
 
 
+def saved_by(node: Any) -> Sequence[Any]:
+    """What a custom function's node has saved. Nothing, once its backward is bound to raise."""
+    try:
+        return node.saved_tensors
+    except RuntimeError:
+        return ()
+
+
 @cache
 def _has_saved_tensors(kind: type) -> bool:
     return any(name.startswith("_raw_saved_") for name in dir(kind))

@@ -19,6 +19,7 @@ from torchweld.runtime.autograd import unused_gradients
 from torchweld.runtime.autograd.output_history import members, union
 from torchweld.runtime.autograd.output_links import Wiring, link
 from torchweld.runtime.autograd.replay import CannotReplay, Replay, Replayed, input_key, tensor_key
+from torchweld.runtime.autograd.saved_outputs import SavedOutputs
 from torchweld.runtime.autograd.unused_gradients import Gradients
 from torchweld.runtime.calls import Values
 
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from torchweld.runtime.autograd.joined_backward import JoinedBackward
 
 _BETWEEN = "the gradient of an output that another is computed from"
+_AFTER_A_WRITE = "a backward after an output was modified by an inplace operation"
 Slots = dict[int, int]
 
 
@@ -55,6 +57,7 @@ class _Pass:
 class CallBackward:
     """The call's nodes own this, so it holds none of them and no output."""
 
+    saved_outputs: SavedOutputs | None = None
     _wiring: Wiring
     _input_ids: Sequence[int] = ()
     _watched: Mapping[int, tuple[Any, dict[int, Any]]] = {}
@@ -189,14 +192,19 @@ class CallBackward:
     def _before_node(self, slots: Slots, received: Gradients) -> None:
         """Answers in the node's place where its backward has nothing to do, or cannot do it."""
         used = _used(slots, received)
-        is_freed = slots in self._freed
-        if (used and not is_freed and not torch.is_grad_enabled()) or used < 0 or used & self._spent:
+        is_spoiled = self.saved_outputs is not None and bool(self.saved_outputs.written())
+        # A replayed custom backward would not notice the write, as eager's does.
+        if is_spoiled and (used < 0 or used & self._graph.opaque_results):
+            raise self._graph.refusal(_AFTER_A_WRITE, "it has a custom backward or writes to an input")
+        is_lost = is_spoiled or slots in self._freed
+        if (used and not is_lost and not torch.is_grad_enabled()) or used < 0 or used & self._spent:
             return
         node = current_backward_node()
         if not used:
             found: dict[Hashable, torch.Tensor] | None = {}
-        elif is_freed:
-            found = self._insist("a second backward", used).gradients(_seeds(slots, received))[0]
+        elif is_lost:
+            replayed = self._insist(_AFTER_A_WRITE if is_spoiled else "a second backward", used)
+            found = replayed.gradients(_seeds(slots, received))[0]
         elif used & self._graph.opaque_results or (found := self._eagers_gradients(slots, received)) is None:
             # The compiled gradients are right, and raise if they are differentiated.
             self._graph.is_outgrown = True
@@ -259,6 +267,8 @@ class CallBackward:
             return
         history = self._graph.history
         self._freed += (slots,)
+        if len(self._freed) >= len(self._wiring.slots):
+            self.saved_outputs = None
         spends = history.spends if backward.reaches_every_leaf() else history.always_spends
         self._spent |= union(spends, used) if used >= 0 else -1
         left = self._wiring.in_slots & ~self._spent
@@ -305,6 +315,8 @@ class CallBackward:
         replay.require_unchanged(union(graph.history.reads, results))
         if this.replayed is None:
             this.replayed = replay.run(graph.forward, graph.differentiable)
+            if self.saved_outputs is not None:
+                self.saved_outputs.mark_written(this.replayed.results)
         return this.replayed
 
     def _insist(self, what: str, results: int) -> Replayed:

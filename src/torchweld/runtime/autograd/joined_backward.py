@@ -22,6 +22,7 @@ from torchweld.runtime.autograd.call_backward import CallBackward
 from torchweld.runtime.autograd.output_history import History, members
 from torchweld.runtime.autograd.output_links import Wiring
 from torchweld.runtime.autograd.replay import Replay, input_key, tensor_key
+from torchweld.runtime.autograd.saved_outputs import SavedOutputs, positions_of_saved
 from torchweld.runtime.calls import Function, Values
 
 
@@ -45,6 +46,7 @@ class JoinedBackward:
         self.is_outgrown = False
         """A backward has asked for gradients of gradients, which not even a plain run of this graph can give."""
         self._wiring: Wiring | None = None
+        self._saved_outputs: list[int] | None = None
 
     @cached_property
     def forward(self) -> Function:
@@ -78,7 +80,15 @@ class JoinedBackward:
             wiring = self._wire(ends, len(outputs), leads)
             if self.obstacle is not None:
                 call = CallBackward(self, None)
-        return call.watch(wiring, inputs, outputs, ends) if wiring.slots else self.left_to_autograd(outputs)
+        if not wiring.slots:
+            return self.left_to_autograd(outputs)
+        # To look at what a checkpoint has saved would run the block again.
+        if self._saved_outputs is None and not saves_elsewhere():
+            tensors = wiring.tensors(ends)
+            self._saved_outputs = positions_of_saved((tensors[i].grad_fn for i in wiring.slots), inputs, outputs)
+        if self._saved_outputs and not saves_elsewhere():
+            call.saved_outputs = SavedOutputs(outputs, self._saved_outputs)
+        return call.watch(wiring, inputs, outputs, ends)
 
     def _rehearse(self, compiled: Function, inputs: Values, saved: Sequence[SavedTensor]) -> Wiring:
         """Gates are put before the call, and only where the backend makes one node of the graph."""
