@@ -39,6 +39,7 @@ LIMITS = {
         "test_split_function_equals_eager_and_is_compiled[handlers]",
         "test_arithmetic_on_a_changing_number_is_pythons[*-float]",
         "test_is_one_graph[between_hoisted_draws]",
+        "test_a_hook_whose_variables_stay_is_in_the_graph",
         "test_a_restructured_branch_has_a_backward",
     ),
     "nothing is assumed inside a checkpoint, and restructure declines more": (

@@ -174,3 +174,35 @@ def test_lazy_modules_are_set_up_by_the_first_call(train):
         return nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d(), nn.Tanh()).train(train)
 
     assert_one_graph(agree(make, tensors((5, 4), rounds=4), train=train))
+
+
+class FromData(nn.modules.lazy.LazyModuleMixin, nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.UninitializedParameter()
+
+    def initialize_parameters(self, x):
+        self.scale.materialize(x.shape[-1:])
+        self.scale.data.copy_(x.mean(0))
+
+    def forward(self, x):
+        return x * self.scale
+
+
+class Heads(nn.ModuleList):
+    def forward(self, x, which):
+        return self[which](nn.functional.dropout(x.tanh())).sin() + torch.rand(())
+
+
+class HeadsByData(nn.ModuleList):
+    def forward(self, x, which):
+        x = x.tanh()
+        return self[1](x).sin() if x.new_tensor(which) > 0 else self[0](x).cos()
+
+
+@pytest.mark.parametrize("chooser", [Heads, HeadsByData])
+@pytest.mark.parametrize("layer", [lambda: nn.LazyLinear(3), FromData], ids=["drawn", "from data"])
+def test_a_lazy_module_that_is_first_reached_late_is_set_up_by_eager(chooser, layer):
+    calls = [(x, number // 5) for number, (x,) in enumerate(tensors((5, 4), rounds=15))]
+    compiled = agree(lambda: chooser([layer() for _ in range(3)]), calls, train=True, backend="aot_eager")
+    assert_one_graph(compiled)

@@ -1,10 +1,11 @@
 """A custom backward sees Python state as it is when the backward runs."""
 
+import functools
 import types
 
 import pytest
 import torch
-from harness import assert_one_graph, compiled_answers
+from harness import agree_over_time, assert_one_graph, compiled_answers
 
 import torchweld
 
@@ -105,3 +106,134 @@ def test_list_that_the_call_changes_after_the_forward():
 def test_what_the_forward_chose_stays_in_the_graph():
     function = scaled_by(lambda ctx: ctx.kept[0] * ctx.kept[1][0] * torch.pi * torch.ones((), dtype=torch.float32))
     assert_one_graph(compare(lambda x: body(function.apply(body(x), (SCALE, [2.0]))), lambda value: None))
+
+
+def number_assigned_again(x):
+    x = body(x)
+    scale = 2.0
+    x.register_hook(lambda gradient: gradient * scale)
+    scale = 3.0
+    return body(x)
+
+
+def tensor_assigned_again(x):
+    x = body(x)
+    x.register_hook(lambda gradient: gradient * x.detach())
+    x = x * 3
+    return body(x)
+
+
+def function_assigned_again(x):
+    x = body(x)
+    squash = torch.sin
+    x.register_hook(lambda gradient: squash(gradient))
+    squash = torch.cos
+    return body(x)
+
+
+def loop_variable(x):
+    for depth in (1, 2):
+        x = body(x)
+        x.register_hook(lambda gradient: gradient * depth)  # noqa: B023
+    return body(x)
+
+
+def read_by_a_helper(x):
+    x = body(x)
+    scale = 2.0
+    helpers = [lambda: scale]
+    x.register_hook(lambda gradient: gradient * helpers[0]())
+    scale = 3.0
+    return body(x)
+
+
+def tensor_written_later(x):
+    x = body(x)
+    mask = torch.ones(2)
+    x.register_hook(lambda gradient: gradient * mask)
+    mask[0] = 0
+    return body(x)
+
+
+def default_written_later(x):
+    x = body(x)
+    scales = [2.0]
+    x.register_hook(lambda gradient, held=scales: gradient * held[0])
+    scales[0] = 3.0
+    return body(x)
+
+
+def context_written_later(x, function=scaled_by(lambda ctx: ctx.kept)):  # noqa: B008
+    mask = torch.ones(2)
+    x = function.apply(body(x), mask)
+    mask[0] = 0
+    return body(x)
+
+
+CHANGED_BY_THE_CALL = [
+    number_assigned_again,
+    tensor_assigned_again,
+    function_assigned_again,
+    loop_variable,
+    read_by_a_helper,
+    tensor_written_later,
+    default_written_later,
+    context_written_later,
+]
+
+
+@pytest.mark.parametrize("program", CHANGED_BY_THE_CALL)
+def test_what_the_call_changes_after_the_registration(program):
+    compare(program, lambda value: None)
+
+
+@pytest.mark.parametrize("way", ["default", "partial", "partial in the call"])
+def test_bound_argument_changed_between_forward_and_backward(way):
+    table = {}
+
+    def scaled(gradient, settings=table):
+        return gradient * settings["scale"]
+
+    hook = scaled if way == "default" else functools.partial(lambda held, gradient: gradient * held["scale"], table)
+
+    def program(x):
+        x = body(x)
+        x.register_hook(functools.partial(scaled, settings=table) if way == "partial in the call" else hook)
+        return body(x)
+
+    compare(program, lambda value: table.update(scale=value))
+
+
+@pytest.mark.parametrize("way", ["returned", "returned detached", "view of an argument"])
+def test_a_hooks_tensor_that_the_caller_writes_to(way):
+    def program(x, given):
+        x = body(x)
+        mask = given[:1] if way == "view of an argument" else given * 1
+        x.register_hook(lambda gradient: gradient * mask)
+        return body(x), mask.detach() if way == "returned detached" else mask
+
+    def make(wrap):
+        compiled = wrap(program)
+
+        def step(number, is_late):
+            y, mask = compiled(x := torch.ones(2, requires_grad=True), torch.ones(2))
+            if is_late:
+                mask.mul_(3)
+            y.sum().backward()
+            return x.grad
+
+        return step
+
+    agree_over_time(make, calls=8, late=6)
+
+
+def test_a_hook_whose_variables_stay_is_in_the_graph():
+    def program(x):
+        x = body(x)
+        mask = x.detach() > 0
+        for depth in (1, 2):
+            x = body(x)
+            x.register_hook(lambda gradient, scale=depth: gradient * mask * scale)
+        return body(x)
+
+    assert_one_graph(compare(program, lambda value: None))

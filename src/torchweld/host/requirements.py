@@ -76,6 +76,8 @@ REQUIREMENTS = (
         base.VariableTracker builder.SourcelessBuilder.create builder.wrap_fx_proxy functions.TritonKernelVariable
         lazy.LazyVariableTracker/_cache misc.StringFormatVariable.create tensor.NumpyNdarrayVariable
         tensor.SymNodeVariable user_defined.UserDefinedObjectVariable"""),
+    Requirement("correctness", "leaving lazy modules to eager", """_dynamo.variables.nn_module.initialize_lazy_module
+        nn.modules.lazy.LazyModuleMixin/_initialize_hook"""),
     Requirement("correctness", "finding a function's globals", """_dynamo: source.GlobalSource
         source.DictGetItemSource|source.GetItemSource output_graph.OutputGraph.install_global_by_id
         symbolic_convert.InliningInstructionTranslator.get_globals_source_and_value"""),

@@ -85,6 +85,12 @@ def hooks_seen_from_outside(graph: GraphModule, sources: int) -> list[torch.fx.N
     return [hook for hook in hooks if returned & _memory_of(hook) or _outputs_behind(graph, [hook]) & sources]
 
 
+def hooks_moved_with_tensors(graph: GraphModule) -> list[torch.fx.Node]:
+    """torch 2.11 moves a hook up the graph with all that its tensors are computed from, and keeps no order."""
+    hooks = [] if _HOOK_AS_A_FUNCTION is None else _holding(graph, _registers_a_hook)
+    return [hook for hook in hooks if sum(torch.is_tensor(example_value(n)) for n in hook.all_input_nodes) > 1]
+
+
 def _registers_a_hook(node: torch.fx.Node) -> bool:
     """torch 2.11 has no operator for it, and traces a custom autograd function of its own instead."""
     if is_higher_order(node) and operator_name(node) == "register_hook":

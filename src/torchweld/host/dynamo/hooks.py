@@ -16,12 +16,13 @@ from torch._dynamo import exc, symbolic_convert, trace_rules, variables
 from torch._dynamo.output_graph import SubgraphTracer
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.variables import builder as inputs
-from torch._dynamo.variables import user_defined
+from torch._dynamo.variables import nn_module, user_defined
 from torch._dynamo.variables.builder import VariableBuilder
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
 
-from torchweld.host.dynamo.cursor import Cursor
+from torchweld.causes import Cause
+from torchweld.host.dynamo.cursor import Cursor, Declined
 from torchweld.host.dynamo.places import FRAMES, Frame, is_optimizer_machinery
 from torchweld.host.dynamo.real_values import RealValues
 from torchweld.host.dynamo.scalars import Number, operation_on_numbers
@@ -103,6 +104,9 @@ class Listener:
     def line(self, cursor: Cursor) -> None:
         """A new line starts."""
 
+    def outer_variable(self, cursor: Cursor, name: str) -> None:
+        """A backward or a tensor's hook loads a global, or a variable of a closure."""
+
     def returns(self, cursor: Cursor, tensor: Value) -> None:
         """A function is about to return a tensor."""
 
@@ -160,6 +164,7 @@ class Hooks:
             (symbolic_shapes, "compute_unbacked_bindings", self._bindings),
             (VariableBuilder, "_wrap", self._input),
             (VariableBuilder, "wrap_module", _sharded_module),
+            (nn_module, "initialize_lazy_module", _lazy_module),
             # A tensor at a guarded address would be built into the graph, where no trial could take a write back.
             (inputs, "get_static_address_type", lambda ask, tensor: ask(tensor) and "unguarded"),
             (trace_rules, "check_file", _skips_file),
@@ -224,6 +229,8 @@ class Hooks:
             for side in (-2, -1):
                 if (operand := self._ask("compared", self.cursor(tx), stack[side])) is not None:
                     stack[side] = operand
+        elif name in ("LOAD_GLOBAL", "LOAD_DEREF") and (cursor := self.cursor(tx)).in_backward:
+            self._ask("outer_variable", cursor, instruction.argval)
         elif name in ("DICT_MERGE", "DICT_UPDATE"):
             self._ask("unpacks", self.cursor(tx), stack[-1])
         elif name in ("BEFORE_WITH", "SETUP_WITH"):
@@ -389,6 +396,12 @@ def _mutable_item(make: Any, *args: Any, **options: Any) -> Any:
 
 def _has_truth(value: Any) -> bool:
     return any(inspect.isfunction(getattr(type(value), name, None)) for name in ("__bool__", "__len__"))
+
+
+def _lazy_module(initialize: Any, tx: Any, module: torch.nn.Module, *rest: Any) -> None:
+    """Dynamo would set the real module up now: from fake inputs, and with draws that it then rewinds."""
+    if hasattr(module, "_initialize_hook"):
+        raise Declined(f"{type(module).__name__} makes its weights on its first call", Cause.LAZY_INITIALIZATION)
 
 
 def _sharded_module(wrap: Any, builder: Any, module: torch.nn.Module) -> Value:

@@ -20,8 +20,9 @@ result = second_graph(first_graph(x), next(factors))
 
 - collectives, iterators from outside the call, and functions under `torch.compiler.disable`;
 - `backward()`, which Dynamo would trace only for the leaves among the graph's inputs;
-- an `autograd.Function` whose backward reads state from outside, directly or through `ctx`, since Dynamo would fix it
-  at forward time. Functions, classes, modules and the globals of installed packages count as fixed;
+- an `autograd.Function` or a hook on an activation whose backward reads state from outside, or what the call changes
+  later, since Dynamo would fix it at forward time. Functions, classes, modules and the globals of installed packages
+  count as fixed;
 - a checkpoint whose block changes a tensor, as BatchNorm does, since eager repeats that in backward; and a reentrant
   one with no argument that requires a gradient;
 - a change to `requires_grad` of a tensor from outside;

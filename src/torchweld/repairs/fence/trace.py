@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 from torchweld.causes import Cause
 from torchweld.host.dynamo.cursor import Cursor, Declined
 from torchweld.host.dynamo.cursor.special import provenance
+from torchweld.host.dynamo.graph_inputs import hooks_moved_with_tensors
 from torchweld.host.dynamo.places import Frame, frames_of
 from torchweld.host.dynamo.untraced_python import call_of_a_replaced_function
 from torchweld.host.dynamo.values import Value
@@ -63,6 +64,8 @@ class Fence(Repair):
         if (node := call_of_a_replaced_function(graph)) is not None:
             why = "a patch of torch calls the function that it has replaced, which a graph would find by its name"
             raise Declined(why, frames=frames_of(node))
+        for hook in hooks_moved_with_tensors(graph):
+            raise Declined("this release of torch cannot trace a hook that reads a tensor", Cause.HOOK, frames_of(hook))
 
     def ignores_bases(self) -> bool | None:
         """A region is compiled on eager's inputs, which may be views where those of the graph before it are not."""

@@ -1,22 +1,21 @@
-"""Leaving to Python an autograd.Function whose backward reads what may change after its forward.
+"""Leaving to Python a custom backward, or a tensor's hook, that reads what may change after its forward.
 
-Dynamo traces a backward along with its forward, so a number, a flag or a tensor that the backward takes from outside is
-fixed at that time. Eager reads it when the backward runs. What the forward put on ``ctx`` is the same either way.
+Dynamo traces a backward along with its forward, and a hook where it is registered. So a number, a flag or a tensor that
+either takes from outside is fixed at that time, where eager reads it when the backward runs.
 """
 
 import builtins
 import collections
-import dis
 import enum
 import functools
 import inspect
-from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
 
 from torchweld.host.dynamo.cursor import Cursor, Declined
+from torchweld.host.dynamo.cursor.special import provenance
 from torchweld.host.dynamo.hooks import Listener
 from torchweld.host.dynamo.places import is_infrastructure, is_installed
 from torchweld.host.dynamo.values import Value
@@ -27,7 +26,7 @@ _LOOKING_UP = (getattr, hasattr)
 
 
 def _read_too_early(what: str, cursor: Cursor) -> Declined:
-    """The call of ``apply`` is the line that Python must run."""
+    """The call of ``apply`` or ``register_hook`` is the line that Python must run."""
     return Declined(f"the backward reads {what}, which may change after the forward", frames=cursor.frames_to_apply())
 
 
@@ -35,24 +34,28 @@ class BackwardReads(Listener):
     def __init__(self) -> None:
         self._made_in_call: list[tuple[Value, list[Value], Declined]] = []
         """The call's own objects that a backward has looked into, with what they held then."""
+        self._tensors: list[tuple[Value, int, Declined]] = []
+        """The call's own tensors that it has read, with the count of their writes."""
 
-    def line(self, cursor: Cursor) -> None:
-        if not cursor.in_backward:
-            return
+    def outer_variable(self, cursor: Cursor, name: str) -> None:
         frame = cursor.frames(with_variables=False)[-1]
-        for name, value in cursor.outer_variables_of_line():
-            if value is None:
-                _require_fixed(cursor, frame.file, name, frame.namespace.get(name, vars(builtins).get(name)))
-            elif not cursor.is_from_outside(value):
-                self._watch(cursor, value, name)
-            else:
+        if cursor.loads_a_global:
+            _require_fixed(cursor, frame.file, name, frame.namespace.get(name, vars(builtins).get(name)))
+        elif (cell := cursor.outer_cell(name)) is not None and (value := cursor.held_in(cell)) is not None:
+            if cursor.is_from_outside(cell) or cursor.is_from_outside(value):
                 _require_fixed(cursor, frame.file, name, _A_TENSOR if cursor.is_tensor(value) else cursor.peek(value))
-
-    def returns(self, cursor: Cursor, tensor: Value) -> None:
-        # A function of one line starts no new line.
-        self.line(cursor)
+            else:
+                self._require_kept(cursor, value, name)
+            # The call may yet assign to the variable.
+            if cell is not value and not cursor.is_from_outside(cell):
+                self._watch(cursor, cell, name)
 
     def call(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
+        if _traces_a_hook(cursor, callee):
+            for hook in (*args, *kwargs.values()):
+                _require_fixed_defaults(cursor, cursor.peek(hook))
+                for bound in provenance.bound_arguments(hook):
+                    self._require_kept(cursor, bound, "a bound argument")
         if not cursor.in_backward:
             return None
         function = cursor.peek(callee)
@@ -60,9 +63,7 @@ class BackwardReads(Listener):
             self.attribute(cursor, args[0], str(cursor.peek(args[1])))
         elif function is vars and args:
             self.attribute(cursor, args[0], "__dict__")
-        elif isinstance(function, FunctionType):
-            for name, found in _outer_variables_of_first_line(function):
-                _require_fixed(cursor, function.__code__.co_filename, name, found)
+        _require_fixed_defaults(cursor, function)
         return None
 
     def attribute(self, cursor: Cursor, receiver: Value, name: str) -> Value | None:
@@ -83,9 +84,7 @@ class BackwardReads(Listener):
         """The forward chose this value, but it is kept by reference. An object's attributes are judged as read."""
         kind = cursor.type_of(value)
         if cursor.is_tensor(value):
-            is_a_librarys = _is_a_librarys_file(cursor.frames(with_variables=False)[-1].file)
-            if cursor.is_from_outside(value) and not is_a_librarys:
-                raise _read_too_early(f"the tensor {what}", cursor)
+            self._require_kept_tensor(cursor, value, _read_too_early(f"the tensor {what}", cursor))
         elif issubclass(kind, _CONTAINERS) and cursor.is_from_outside(value):
             raise _read_too_early(what, cursor)
         elif issubclass(kind, (tuple, *_CONTAINERS)):
@@ -94,15 +93,26 @@ class BackwardReads(Listener):
             for part in cursor.contents_of(value.realize()):
                 self._require_kept(cursor, part, what)
 
+    def _require_kept_tensor(self, cursor: Cursor, tensor: Value, declined: Declined) -> None:
+        if _is_a_librarys_file(cursor.frames(with_variables=False)[-1].file):
+            return
+        if cursor.is_from_outside(tensor) or cursor.is_input_memory(tensor):
+            raise declined
+        self._tensors.append((tensor, cursor.writes_so_far(tensor), declined))
+
     def _watch(self, cursor: Cursor, value: Value, what: str) -> None:
         kind = cursor.type_of(value)
         if issubclass(kind, _CONTAINERS) or cursor.stored_on(value):
             self._made_in_call.append((value, cursor.contents_of(value), _read_too_early(what, cursor)))
 
     def finish(self, cursor: Cursor) -> None:
-        lasting = cursor.lasting_values() if self._made_in_call else set()
+        lasting = cursor.lasting_values() if self._made_in_call or self._tensors else {}
         for value, held, declined in self._made_in_call:
             if id(value) in lasting or list(map(id, cursor.contents_of(value))) != list(map(id, held)):
+                raise declined
+        handed_out = [value for value in lasting.values() if self._tensors and cursor.is_tensor(value)]
+        for tensor, writes, declined in self._tensors:
+            if cursor.writes_so_far(tensor) != writes or any(cursor.shares_memory(tensor, t) for t in handed_out):
                 raise declined
 
 
@@ -111,14 +121,17 @@ def _require_fixed(cursor: Cursor, file: str, name: str, found: Any) -> None:
         raise _read_too_early(name, cursor)
 
 
-def _outer_variables_of_first_line(function: FunctionType) -> Iterator[tuple[str, Any]]:
-    """What a lambda loads, for which Dynamo announces no line."""
-    code = function.__code__
-    if any(line not in (None, code.co_firstlineno) for _, _, line in code.co_lines()):
-        return
-    loaded = (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
-    yield from ((name, function.__globals__.get(name, vars(builtins).get(name))) for name in loaded)
-    yield from zip(code.co_freevars, (cell.cell_contents for cell in function.__closure__ or ()), strict=True)
+def _traces_a_hook(cursor: Cursor, callee: Value) -> bool:
+    """A hook on a tensor from before the call stays Python's."""
+    tensor = cursor.receiver(callee) if cursor.name_of(callee) == "register_hook" else None
+    return tensor is not None and not cursor.is_from_outside(tensor)
+
+
+def _require_fixed_defaults(cursor: Cursor, function: Any) -> None:
+    if isinstance(function, FunctionType):
+        for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
+            if isinstance(default, (torch.Tensor, *_CONTAINERS)):
+                _require_fixed(cursor, function.__code__.co_filename, f"a default of {function.__name__}", default)
 
 
 def _is_code(found: Any) -> bool:

@@ -160,7 +160,7 @@ class Unwrap(Repair):
         return self.attempt.decline(self._classes[kind.__name__], why)
 
     def finish(self, cursor: Cursor) -> None:
-        lasting = cursor.lasting_values() if self._originals else set()
+        lasting = cursor.lasting_values() if self._originals else {}
         for view, tensor, _ in self._originals.values():
             if id(view) in lasting:
                 raise self._decline(type(tensor), "the call returns or stores the tensor itself")

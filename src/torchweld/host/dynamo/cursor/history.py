@@ -10,7 +10,7 @@ from torchweld.host.dynamo.cursor.declining import Declined
 from torchweld.host.dynamo.cursor.looking import Looking
 from torchweld.host.dynamo.scalars import is_item
 from torchweld.host.dynamo.values import Value
-from torchweld.host.eager.tensors import version
+from torchweld.host.eager.tensors import storage_key, version
 
 
 class TraceHistory(Looking):
@@ -61,6 +61,9 @@ class TraceHistory(Looking):
         fake = self.example(tensor)
         base = fake if fake._base is None else fake._base
         return any(node.meta.get("example_value") is base for node in self._inputs())
+
+    def shares_memory(self, first: Value, second: Value) -> bool:
+        return storage_key(self.example(first)) == storage_key(self.example(second))
 
     def python_draws(self) -> int:
         """How many calls of ``random`` Dynamo will itself repeat before the graph."""

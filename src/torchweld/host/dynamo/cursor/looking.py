@@ -125,17 +125,17 @@ class Looking(Standing):
         held = list(items.values()) if isinstance(items, dict) else list(items) if isinstance(items, list) else []
         return [*held, *self.stored_on(value).values()]
 
-    def lasting_values(self) -> set[int]:
-        """At the end of the trace: the ids of the values that the call returns, or stores in an outside object."""
+    def lasting_values(self) -> dict[int, Value]:
+        """At the end of the trace: the values that the call returns, or stores in an outside object, by id."""
         effects = self._output.side_effects
         written = [
             value for value in effects.id_to_variable.values() if not is_new(value) and effects.is_modified(value)
         ]
         waiting = [*self._tx.stack, *(part for value in written for part in self.contents_of(value))]
-        seen: set[int] = set()
+        seen: dict[int, Value] = {}
         while waiting:
             if (value := unwrapped(waiting.pop())) is not None and id(value) not in seen:
-                seen.add(id(value))
+                seen[id(value)] = value
                 waiting += self.contents_of(value)
         return seen
 

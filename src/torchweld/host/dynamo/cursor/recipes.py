@@ -45,7 +45,7 @@ class Recipes(Making):
         defaults, named = (self.recipe(part or self.wrap(None)) for part in (function.defaults, function.kwdefaults))
         for cell in function.closure.items if function.closure else ():
             try:
-                contents = self._contents(cell)
+                contents = self.held_in(cell)
                 cells.append(None if contents is None or contents is function else self.recipe(contents))
             except Declined:
                 cells.append(None)

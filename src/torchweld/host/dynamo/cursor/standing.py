@@ -43,18 +43,19 @@ class Standing:
         code = tx.f_code
         held = {**getattr(tx, "closure_cells", {}), **tx.symbolic_locals}
         tensors = frozenset(name for name, value in held.items() if self._holds_tensor(value))
-        first = self._contents(held.get(code.co_varnames[0])) if code.co_argcount else None
+        first = self.held_in(held.get(code.co_varnames[0])) if code.co_argcount else None
         owner = getattr(unwrapped(first), "__dict__", {}).get("value")
         owner = type(owner) if isinstance(owner, torch.nn.Module) else None
-        fleeting = frozenset(name for name, value in held.items() if is_fleeting(unwrapped(self._contents(value))))
+        fleeting = frozenset(name for name, value in held.items() if is_fleeting(unwrapped(self.held_in(value))))
         return replace(self._place(tx), tensors=tensors, owner=owner, fleeting=fleeting)
 
     def tensor_variables(self) -> dict[str, Value]:
         """The current function's variables that hold a tensor of the graph."""
-        held = {name: unwrapped(self._contents(value)) for name, value in self._tx.symbolic_locals.items()}
+        held = {name: unwrapped(self.held_in(value)) for name, value in self._tx.symbolic_locals.items()}
         return {name: value for name, value in held.items() if issubclass(type(value), variables.TensorVariable)}
 
-    def _contents(self, value: Value) -> Value:
+    def held_in(self, value: Value) -> Value:
+        """What a cell holds now. Anything else stands for itself."""
         if "Cell" not in type(value).__name__:
             return value
         written = self._output.side_effects.store_attr_mutations
@@ -62,7 +63,7 @@ class Standing:
         return stored.get("cell_contents", getattr(value, "pre_existing_contents", None))
 
     def _holds_tensor(self, value: Value) -> bool:
-        value = unwrapped(self._contents(value))
+        value = unwrapped(self.held_in(value))
         items = getattr(value, "__dict__", {}).get("items")
         if isinstance(items, (list, dict)):
             return any(
@@ -77,31 +78,25 @@ class Standing:
 
     @property
     def in_backward(self) -> bool:
-        """Inside the backward of an autograd.Function, which is all that Dynamo traces in its strict mode."""
+        """Inside an autograd.Function's backward or a tensor's hook, which Dynamo traces in its strict mode."""
         return getattr(self._tx, "strict_checks_fn", None) is not None
 
     def frames_to_apply(self) -> tuple[Frame, ...]:
-        """Inside a backward: the frames down to the one that calls the Function's ``apply``."""
+        """Inside a backward, the frames down to the one that calls ``apply`` or ``register_hook``. Else all."""
         strict = [getattr(tx, "strict_checks_fn", None) is not None for tx in self._chain()]
-        return self.frames()[: strict.index(True) + 1]
+        return self.frames()[: strict.index(True) + 1] if any(strict) else self.frames()
 
-    def outer_variables_of_line(self) -> list[tuple[str, Value | None]]:
-        """The globals that the current line loads, with None, and the closure's variables, with their values."""
+    @property
+    def loads_a_global(self) -> bool:
+        return bool(self._tx.current_instruction.opname == "LOAD_GLOBAL")
+
+    def outer_cell(self, name: str) -> Value | None:
+        """Inside a backward: the cell of a variable, unless the backward itself has made it."""
         tx = self._tx
-        line = None
-        loads: list[tuple[str, Value | None]] = []
-        backward = [outer for outer in self._chain()[:-1] if getattr(outer.parent, "strict_checks_fn", None)]
-        shared = {name for outer in backward for name in outer.f_code.co_cellvars}
-        held = {**getattr(tx, "closure_cells", {}), **tx.symbolic_locals}
-        outer_names = (held.keys() & tx.f_code.co_freevars) - shared
-        for instruction in tx.instructions:
-            line = instruction.starts_line or line
-            name = instruction.argval
-            if line == tx.lineno and instruction.opname == "LOAD_GLOBAL":
-                loads.append((name, None))
-            elif line == tx.lineno and instruction.opname == "LOAD_DEREF" and name in outer_names:
-                loads.append((name, self._contents(held[name])))
-        return loads
+        backward = [outer for outer in self._chain() if getattr(outer.parent, "strict_checks_fn", None)]
+        if any(name in outer.f_code.co_cellvars for outer in backward):
+            return None
+        return {**getattr(tx, "closure_cells", {}), **tx.symbolic_locals}.get(name)
 
     @property
     def result_is_unused(self) -> bool:

@@ -35,6 +35,14 @@ def is_checkpoint(callee: Value) -> bool:
     return type(unwrapped(callee)).__name__ == "CheckpointHigherOrderVariable"
 
 
+def bound_arguments(function: Value) -> list[Value]:
+    """What a partial holds, and the defaults of a function that the call has defined."""
+    fields = vars(unwrapped(function.realize()))
+    if "keywords" in fields:
+        return [*fields["args"], *fields["keywords"].values(), *bound_arguments(fields["func"])]
+    return [fields[name] for name in ("defaults", "kwdefaults") if fields.get(name) is not None]
+
+
 def is_uninitialized(cursor: Cursor, tensor: Value) -> bool:
     target = cursor.node(tensor).target
     return "empty" in str(getattr(target, "__name__", target))
