@@ -237,3 +237,31 @@ def test_a_hook_whose_variables_stay_is_in_the_graph():
         return body(x)
 
     assert_one_graph(compare(program, lambda value: None))
+
+
+def times(factor):
+    return lambda gradient: gradient * factor
+
+
+def test_a_closure_that_the_backward_makes_is_in_the_graph():
+    """Triton's ``kernel[grid]`` makes one."""
+    scale = scaled_by(lambda ctx: times(2.0)(3.0))
+    assert_one_graph(compare(lambda x: body(scale.apply(body(x), None)), lambda value: None))
+
+
+def test_a_closure_from_the_forward_that_is_set_after_the_registration():
+    def adjustable(factor):
+        def adjust(value):
+            nonlocal factor
+            factor = value
+
+        return lambda gradient: gradient * factor, adjust
+
+    def program(x):
+        x = body(x)
+        hook, adjust = adjustable(2.0)
+        x.register_hook(hook)
+        adjust(7.0)
+        return body(x)
+
+    compare(program, lambda value: None)

@@ -36,6 +36,7 @@ class BackwardReads(Listener):
         """The call's own objects that a backward has looked into, with what they held then."""
         self._tensors: list[tuple[Value, int, Declined]] = []
         """The call's own tensors that it has read, with the count of their writes."""
+        self._written_before_backward = 0
 
     def outer_variable(self, cursor: Cursor, name: str) -> None:
         frame = cursor.frames(with_variables=False)[-1]
@@ -46,8 +47,9 @@ class BackwardReads(Listener):
                 _require_fixed(cursor, frame.file, name, _A_TENSOR if cursor.is_tensor(value) else cursor.peek(value))
             else:
                 self._require_kept(cursor, value, name)
-            # The call may yet assign to the variable.
-            if cell is not value and not cursor.is_from_outside(cell):
+            # The call may yet assign to the variable, unless it is of a closure that the backward has made.
+            is_backwards = cursor.is_first_written_after(cell, self._written_before_backward)
+            if cell is not value and not cursor.is_from_outside(cell) and not is_backwards:
                 self._watch(cursor, cell, name)
 
     def call(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
@@ -57,6 +59,7 @@ class BackwardReads(Listener):
                 for bound in provenance.bound_arguments(hook):
                     self._require_kept(cursor, bound, "a bound argument")
         if not cursor.in_backward:
+            self._written_before_backward = cursor.objects_written()
             return None
         function = cursor.peek(callee)
         if any(function is looking for looking in _LOOKING_UP) and len(args) > 1:

@@ -1,5 +1,6 @@
 """What a traced value is."""
 
+import itertools
 from collections.abc import Collection
 from typing import Any
 
@@ -118,6 +119,14 @@ class Looking(Standing):
         effects = self._output.side_effects.store_attr_mutations
         value = unwrapped(value)
         return dict(effects.get(value) or effects.get(getattr(value, "mutable_local", None)) or {})
+
+    def objects_written(self) -> int:
+        """How many objects and cells the trace has stored something on."""
+        return len(self._output.side_effects.store_attr_mutations)
+
+    def is_first_written_after(self, value: Value, objects_written: int) -> bool:
+        later = itertools.islice(self._output.side_effects.store_attr_mutations, objects_written, None)
+        return any(key is value or key is getattr(value, "mutable_local", None) for key in later)
 
     def contents_of(self, value: Value) -> list[Value]:
         """The values that the trace has put into a container or an object."""
