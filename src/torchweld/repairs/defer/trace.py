@@ -352,6 +352,25 @@ class Defer(Repair):
 
         self._emission.conditions.append(condition)
 
+    def _require_that_outlets_can_wait(self, writes_objects: bool, writes_tensors: bool) -> None:
+        """One condition for all effects, since layers share a logger, and a walk of its handlers takes time."""
+        refused = self.attempt.request.memory.refused
+        outputs = [effect for effect in self._effects if not effect.is_append]
+        used = [((self.name, effect.entry.site), find) for effect in outputs for _, find in effect.targets]
+
+        def condition(scope: Scope) -> bool:
+            passed: dict[int, Any] = {}
+            for place, find in used:
+                target = find(scope)
+                if id(target) not in passed and not outlets.can_wait(target, writes_objects, writes_tensors):
+                    refused.add(place)
+                    return False
+                passed[id(target)] = target
+            return True
+
+        if used:
+            self._emission.conditions.append(condition)
+
     def _emit_message(self, cursor: Cursor, effect: _Effect, emit: Callable[..., None], message: Message) -> Value:
         if effect.may_raise and handling(cursor) is not Handling.NONE:
             raise Declined("it raises on some values, and the call would then run a handler")
@@ -385,10 +404,9 @@ class Defer(Repair):
                 raise self._decline(effect, "the call changes a stream, a setting or a name that it uses")
             if effect.may_raise and (changed or cursor.python_draws() or self.attempt.take_backs):
                 raise self._decline(effect, _WRITES_AFTER_ERROR)
-            for target, find in effect.targets:
-                if not outlets.can_wait(target, *writes):
-                    raise self._decline(effect, "a handler or a stream of the program's may share state with the call")
-                self._require(effect, lambda scope, find=find: outlets.can_wait(find(scope), *writes))  # type: ignore[misc]
+            if not all(outlets.can_wait(target, *writes) for target, _ in effect.targets):
+                raise self._decline(effect, "a handler or a stream of the program's may share state with the call")
+        self._require_that_outlets_can_wait(*writes)
         self._keep_apart(cursor)
         self.attempt.stages.append(self._emission)
 
