@@ -145,6 +145,8 @@ def _tune(model: torch.nn.Module, inputs: dict[str, Any], plan: Path) -> None:
     with torch.set_grad_enabled(model.training):
         compiled(**inputs)
     list(tuner.tune(tuner.applicable(fixed_weights=not model.training), rounds=40))
+    # Or the next compile would go on with this program, whose calls the tuner records in eager.
+    torchweld.freeze(compiled)
 
 
 def _compiled(name: str, model: torch.nn.Module, plan: Path) -> Callable[..., Any]:
