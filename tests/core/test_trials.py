@@ -259,3 +259,28 @@ def test_a_name_reaches_standard_error_as_text(capsys):
     compiled = torchweld.compile(lambda x: print(end="") or body(x), backend="eager", name="a\x1b[2J\nb")
     compiled(X)
     assert capsys.readouterr().err.startswith("torchweld: repaired a\\x1b[2J b ")
+
+
+@pytest.mark.parametrize("way", ["argument", "attribute"])
+def test_a_view_whose_history_cannot_be_read(way):
+    def make(wrap):
+        weight = torch.nn.Parameter(torch.ones(4))
+        with torch.no_grad():
+            state = types.SimpleNamespace(head=weight[:2])
+
+        def program(x, head):
+            loss = body(body(x * weight)).sum()
+            state.last = head
+            return loss, state.head if way == "attribute" else head
+
+        compiled = wrap(program)
+
+        def step(number, is_late):
+            with torch.no_grad():
+                weight.add_(1)
+            loss, view = compiled(torch.ones(4), state.head if way == "argument" else None)
+            return loss.item(), view is state.head
+
+        return step
+
+    agree_over_time(make, calls=8, late=6)

@@ -8,6 +8,7 @@ import torch
 
 from torchweld.host.dynamo.tracer import quiet
 from torchweld.host.eager.devices import devices_of, is_out_of_memory
+from torchweld.host.eager.tensors import is_leaf
 from torchweld.internal import is_our_bug
 from torchweld.lifecycle.calls import OpenCall
 from torchweld.lifecycle.trial import run_trial
@@ -156,4 +157,4 @@ class Checker:
 
 
 def _has_large_gradients(inputs: Values) -> bool:
-    return are_large(v for v in inputs if isinstance(v, torch.Tensor) and v.is_leaf and v.grad is not None)
+    return are_large(v for v in inputs if isinstance(v, torch.Tensor) and is_leaf(v) and v.grad is not None)

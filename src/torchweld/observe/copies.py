@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from torchweld.host.eager.tensors import gradient_hooks, plain_tensors, version
+from torchweld.host.eager.tensors import gradient_hooks, is_leaf, plain_tensors, version
 from torchweld.purity.generators import OWN, bytes_of, stream_of
 from torchweld.purity.reach import ATOMS
 
@@ -109,14 +109,14 @@ def _write_namespace(namespace: dict[str, Any], values: dict[str, Any]) -> None:
 
 def _read_autograd(tensor: torch.Tensor) -> dict[str, Any]:
     with plain_tensors():
-        gradient = tensor.grad if tensor.is_leaf or tensor.retains_grad else None
+        gradient = tensor.grad if is_leaf(tensor) or tensor.retains_grad else None
         hooks = tuple(len(table or ()) for table in gradient_hooks(tensor))
         return {"grad": gradient, "requires_grad": tensor.requires_grad, "hooks": hooks}
 
 
 def _write_autograd(tensor: torch.Tensor, state: dict[str, Any]) -> None:
     with plain_tensors():
-        if tensor.is_leaf:
+        if is_leaf(tensor):
             tensor.requires_grad = state["requires_grad"]
             tensor.grad = state["grad"]
         for table, count in zip(gradient_hooks(tensor), state["hooks"], strict=True):

@@ -15,7 +15,7 @@ from torch.fx import GraphModule
 
 from torchweld.host.dynamo.graphs import quiet_forward
 from torchweld.host.eager.modes import modes_kept, unobserved
-from torchweld.host.eager.tensors import copy_of_values, flatten, is_ordinary, plain_tensors, storage_key
+from torchweld.host.eager.tensors import copy_of_values, flatten, history_of, is_ordinary, plain_tensors, storage_key
 from torchweld.internal import Signal
 from torchweld.observe.copies import Copies, StateChange, undo
 from torchweld.observe.journal import SavedTensor
@@ -165,7 +165,7 @@ class CallCheck:
 
 def _without_activations(outputs: Sequence[Any]) -> tuple[Any, ...]:
     """The outputs without the autograd graph behind them, whose saved tensors would lie beside eager's."""
-    computed = {id(value): value for value in outputs if is_ordinary(value) and value.grad_fn is not None}
+    computed = {id(value): value for value in outputs if is_ordinary(value) and history_of(value) is not None}
     cut = {key: as_intermediate(value.detach().requires_grad_()) for key, value in computed.items()}
     return tuple(cut.get(id(value), value) for value in outputs)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from torchweld.host.eager.tensors import storage_key
+from torchweld.host.eager.tensors import is_leaf, storage_key
 from torchweld.observe.copies import SLOTS, Copies
 from torchweld.verify.numerics import tensor_difference
 from torchweld.verify.rerun import Rerun
@@ -86,7 +86,8 @@ class Comparison:
                 mine, eagers = (Strides(tuple(side.shape), side.stride()) for side in (got, want))
                 if mine.significant != eagers.significant:
                     return f"{path} has the strides {mine.strides}, and in eager {eagers.strides}"
-        if got.requires_grad and got.is_leaf and want.is_leaf and (found := self.difference(got.grad, want.grad, path)):
+        are_leaves = got.requires_grad and is_leaf(got) and is_leaf(want)
+        if are_leaves and (found := self.difference(got.grad, want.grad, path)):
             return f"the gradient of {found}"
         return self.values(got, want, path)
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from torchweld.host.eager.modes import after_backward
-from torchweld.host.eager.tensors import tensors_in
+from torchweld.host.eager.tensors import history_of, tensors_in
 
 Edge = tuple[Any, int]
 """A node, and which of its outputs."""
@@ -141,8 +141,8 @@ def same_view_of(view: Any, base: torch.Tensor) -> torch.Tensor:
 
 def values_in_history(result: object, given: object) -> int:
     """How many values were computed on the way to a result that has a backward: a measure of its activations."""
-    seen = {tensor.grad_fn for tensor in tensors_in(given)}
-    pending = [tensor.grad_fn for tensor in tensors_in(result)]
+    seen = set(map(history_of, tensors_in(given)))
+    pending = list(map(history_of, tensors_in(result)))
     count = 0
     while pending:
         if (node := pending.pop()) is None or node in seen or hasattr(node, "variable"):

@@ -65,6 +65,22 @@ def versions(tensors: Sequence[torch.Tensor]) -> list[int | None]:
         return list(map(version, tensors))
 
 
+def is_leaf(tensor: torch.Tensor) -> bool:
+    """Asking raises for a view that was made without gradients, once its base has been written to."""
+    try:
+        return tensor.is_leaf
+    except RuntimeError:
+        return False
+
+
+def history_of(tensor: torch.Tensor) -> Any:
+    """Its ``grad_fn``. None for such a view, which no gradient can pass."""
+    try:
+        return tensor.grad_fn
+    except RuntimeError:
+        return None
+
+
 def gradient_hooks(tensor: torch.Tensor) -> tuple[Any, Any]:
     """Each is a dict or None."""
     return tensor._backward_hooks, tensor._post_accumulate_grad_hooks

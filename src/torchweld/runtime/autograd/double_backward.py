@@ -9,13 +9,15 @@ import torch
 
 from torchweld.host.eager import backward
 from torchweld.host.eager.modes import backward_keeps_graph
-from torchweld.host.eager.tensors import flatten
+from torchweld.host.eager.tensors import flatten, history_of
 from torchweld.runtime.calls import Values
 
 
 def notice(answer: object, tell: Callable[[], None]) -> None:
     """Call ``tell`` if a backward through an eager call's result does what a compiled backward cannot."""
-    tensors = [value for value in flatten(answer)[0] if isinstance(value, torch.Tensor) and value.grad_fn is not None]
+    tensors = [
+        value for value in flatten(answer)[0] if isinstance(value, torch.Tensor) and history_of(value) is not None
+    ]
     results = list({id(tensor): weakref.ref(tensor) for tensor in tensors}.values())
     first_reached: dict[int, object] = {}
     freeing: set[int] = set()
