@@ -6,13 +6,14 @@ import dataclasses
 import functools
 import io
 import logging
+import logging.handlers
 import sys
 import types
 import warnings
 
 import pytest
 import torch
-from harness import assert_one_graph, assert_same, compiled_answers, repairs_of
+from harness import agree_over_time, assert_one_graph, assert_same, compiled_answers, repairs_of
 
 import torchweld
 
@@ -493,6 +494,66 @@ class SetsAFlag(logging.Handler):
 class ReadsATensor(SetsAFlag):
     def emit(self, record):
         self.w.seen.append(self.w.count.item())
+
+
+@pytest.mark.parametrize("way", ["adapter", "extra", "record factory", "target", "emit", "logger"])
+def test_later_logging_code_that_reads_what_the_call_writes(way, request):
+    factory = logging.getLogRecordFactory()
+    request.addfinalizer(lambda: logging.setLogRecordFactory(factory))
+
+    def make(wrap):
+        logging.setLogRecordFactory(factory)
+        state, lines, logger = types.SimpleNamespace(phase=""), io.StringIO(), logging.Logger("layer")
+        logger.addHandler(stream := logging.StreamHandler(lines))
+        logger.addHandler(buffer := logging.handlers.MemoryHandler(1, target=logging.NullHandler()))
+        holder = types.SimpleNamespace(log=logger)
+
+        class Adapter(logging.LoggerAdapter):
+            def process(self, message, keywords):
+                return f"{state.phase} {message}", keywords
+
+        class Handler(logging.Handler):
+            def emit(self, record):
+                lines.write(state.phase)
+
+        class Logger(logging.Logger):
+            def callHandlers(self, record):
+                lines.write(state.phase)
+
+        def stamped(name, *rest):
+            lines.write(state.phase if name == "layer" else "")
+            return factory(name, *rest)
+
+        def with_extra():
+            holder.log = logging.LoggerAdapter(logger, {"state": state})
+            stream.setFormatter(logging.Formatter("%(state)s"))
+
+        changes = {
+            "adapter": lambda: setattr(holder, "log", Adapter(logger)),
+            "extra": with_extra,
+            "record factory": lambda: logging.setLogRecordFactory(stamped),
+            "target": lambda: buffer.setTarget(Handler()),
+            "emit": lambda: setattr(stream, "emit", Handler().emit),
+            "logger": lambda: setattr(holder, "log", Logger("other")),
+        }
+
+        def program(x):
+            state.phase = "running"
+            y = body(x)
+            holder.log.warning("half way")
+            state.phase = "done"
+            return body(y)
+
+        compiled = wrap(program)
+
+        def step(number, is_late):
+            if number == 6:
+                changes[way]()
+            return compiled(torch.ones(2)), lines.getvalue()
+
+        return step
+
+    agree_over_time(make, calls=12, late=6)
 
 
 @pytest.mark.parametrize("handler", [SetsAFlag, ReadsATensor])

@@ -9,7 +9,8 @@ import itertools
 import logging
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from logging.handlers import MemoryHandler
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -24,7 +25,10 @@ from torchweld.repairs.shared.call_names import (
 LOGGERS = (logging.Logger, logging.LoggerAdapter)
 _FUNCTIONS = {id(function) for function in (print, warnings.warn, *(getattr(logging, name, print) for name in LEVELS))}
 CONTAINERS = (list, dict, set, collections.deque)
-_RUN_BY_OUTPUT = ("write", "flush", "emit", "handle", "format", "update")
+_OF_LOGGING = (*LOGGERS, logging.Handler, logging.Formatter, logging.LogRecord)
+"""Output may run any method that a subclass of these defines."""
+_RUN_BY_OUTPUT = frozenset(("write", "flush", "emit", "handle", "format", "update", "process"))
+_PLAIN = (str, int, float, bool, type(None))
 _LOOK_UPS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_DEREF")
 _HANDING_ON = ("append", "write", "flush")
 _OF_A_MESSAGE = {*_HANDING_ON, *vars(logging.makeLogRecord({})), "getMessage", "message", "format", "__repr__"}
@@ -81,8 +85,18 @@ def _the_programs_code(target: Any) -> Iterator[Any]:
     kinds: list[Any] = [type(target)]
     if isinstance(target, LOGGERS):
         for part in _loggers_and_handlers(target):
-            yield from (getattr(given, "filter", given) for given in part.filters)
+            state = vars(part)
+            yield from (getattr(given, "filter", given) for given in getattr(part, "filters", ()))
+            yield from (state[name] for name in _RUN_BY_OUTPUT if name in state)
+            if isinstance(part, logging.LoggerAdapter) and isinstance(part.extra, Mapping):
+                # A format may show any of these, which runs its ``__str__``.
+                yield from (value for value in part.extra.values() if type(value) not in _PLAIN)
             kinds += [type(part), type(getattr(part, "formatter", None)), type(getattr(part, "stream", None))]
+        factory: Any = logging.getLogRecordFactory()
+        if isinstance(factory, type):
+            kinds.append(factory)
+        elif not (isinstance(factory, FunctionType) and is_installed(factory.__code__.co_filename)):
+            yield factory
     for kind in kinds:
         yield from _own_methods(kind)
 
@@ -91,9 +105,12 @@ def _the_programs_code(target: Any) -> Iterator[Any]:
 def _own_methods(cls: type) -> list[FunctionType]:
     """All that are neither Python's nor a library's, if output runs any of them."""
     functions = dict(inspect.getmembers(cls, inspect.isfunction))
-    files = {name: function.__code__.co_filename for name, function in functions.items() if name != "__init__"}
+    if not issubclass(cls, logging.LogRecord):
+        functions.pop("__init__", None)
+    files = {name: function.__code__.co_filename for name, function in functions.items()}
     own = {name for name, file in files.items() if not (is_installed(file) or is_infrastructure(file))}
-    return [] if own.isdisjoint(_RUN_BY_OUTPUT) else [functions[name] for name in own]
+    is_run = issubclass(cls, _OF_LOGGING) or not own.isdisjoint(_RUN_BY_OUTPUT)
+    return [functions[name] for name in own] if is_run else []
 
 
 @functools.lru_cache(maxsize=256)
@@ -112,10 +129,15 @@ def _only_passes_on(code: CodeType) -> bool:
 
 def _loggers_and_handlers(logger: Any) -> Iterator[Any]:
     while isinstance(logger, logging.LoggerAdapter):
+        yield logger
         logger = logger.logger
     while logger is not None:
         yield logger
-        yield from logger.handlers
+        for handler in logger.handlers:
+            # A MemoryHandler passes its records on.
+            while handler is not None:
+                yield handler
+                handler = handler.target if isinstance(handler, MemoryHandler) else None
         logger = logger.parent if logger.propagate else None
 
 
