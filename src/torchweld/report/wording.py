@@ -104,7 +104,7 @@ def headline(summary: Summary) -> str:
     if summary.is_mostly_eager and not summary.gave_way:
         return f"eager answered {summary.eager_calls:,} of {counted(summary.calls, 'call')}"
     if summary.speedup is None:
-        return "speed not measured" if summary.graphs_per_call else "no call has run compiled yet"
+        return "speed not measured" if summary.compiled_calls else "no call has run compiled yet"
     speed = f"{summary.speedup:.2f} times as fast as eager"
     if summary.gave_way:
         return f"{speed} when compiled, so eager has taken over the calls that it wins"
