@@ -1,6 +1,6 @@
 import pytest
 import torch
-from harness import agree, assert_one_graph, assert_same, native_copy, seed, tensors
+from harness import agree, agree_over_time, assert_one_graph, assert_same, native_copy, seed, tensors
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -206,3 +206,27 @@ def test_a_lazy_module_that_is_first_reached_late_is_set_up_by_eager(chooser, la
     calls = [(x, number // 5) for number, (x,) in enumerate(tensors((5, 4), rounds=15))]
     compiled = agree(lambda: chooser([layer() for _ in range(3)]), calls, train=True, backend="aot_eager")
     assert_one_graph(compiled)
+
+
+@pytest.mark.parametrize("base", ["weight", "activation"])
+def test_a_view_made_without_gradients_gives_its_base_none(base):
+    def make(wrap):
+        weight = torch.nn.Parameter(torch.ones(2, 2))
+
+        def program(x):
+            y = (x @ weight).sin().cos().tanh() * 2
+            with torch.no_grad():
+                view = (weight if base == "weight" else y).t()
+            return y.sum(), view
+
+        compiled = wrap(program)
+
+        def step(number, is_late):
+            weight.grad = None
+            loss, view = compiled(torch.ones(2, 2))
+            (loss + 2 * view.sum() * is_late).backward()
+            return weight.grad, view.grad_fn is None
+
+        return step
+
+    agree_over_time(make, calls=9, late=6)

@@ -265,3 +265,31 @@ def test_a_closure_from_the_forward_that_is_set_after_the_registration():
         return body(x)
 
     compare(program, lambda value: None)
+
+
+def test_a_setter_that_the_call_returns():
+    def program(x):
+        scale = 2.0
+
+        def set_scale(value):
+            nonlocal scale
+            scale = value
+
+        x = body(body(x))
+        x.register_hook(lambda gradient: gradient * scale)
+        return body(x), set_scale
+
+    def make(wrap):
+        compiled = wrap(program)
+
+        def step(number, is_late):
+            y, set_scale = compiled(x := torch.ones(2, requires_grad=True))
+            if is_late:
+                set_scale(9.0)
+            y.sum().backward()
+            return x.grad
+
+        return step
+
+    steps = make(lambda f: f), make(lambda f: torchweld.compile(f, backend="aot_eager"))
+    torch.testing.assert_close(*([step(number, number > 5) for number in range(9)] for step in steps))

@@ -16,7 +16,7 @@ from torchweld.host.dynamo.graphs import example_value, graphs_in, hint, is_high
 from torchweld.host.dynamo.places import FRAMES, frames_of
 from torchweld.host.eager.devices import devices_of
 from torchweld.host.eager.memory import is_dense
-from torchweld.host.eager.tensors import flatten, is_thin_subclass, may_draw_at, storage_key
+from torchweld.host.eager.tensors import flatten, history_of, is_thin_subclass, may_draw_at, storage_key
 
 _FUSED_DRAWS = re.compile(r"dropout$|rand(n|int)?(_like)?$|bernoulli")
 _HOOK_AS_A_FUNCTION = getattr(external_utils, "_ApplyBackwardHook", None)
@@ -89,6 +89,19 @@ def hooks_moved_with_tensors(graph: GraphModule) -> list[torch.fx.Node]:
     """torch 2.11 moves a hook up the graph with all that its tensors are computed from, and keeps no order."""
     hooks = [] if _HOOK_AS_A_FUNCTION is None else _holding(graph, _registers_a_hook)
     return [hook for hook in hooks if sum(torch.is_tensor(example_value(n)) for n in hook.all_input_nodes) > 1]
+
+
+def views_cut_from_autograd(graph: GraphModule) -> list[torch.fx.Node]:
+    """Outputs that were taken under ``no_grad``. AOTAutograd takes them again, with a gradient to their base."""
+    nodes = [node for node in flatten(_outputs_of(graph))[0] if isinstance(node, torch.fx.Node)]
+    made = {node: example_value(node) for node in nodes if node.op != "placeholder"}
+    given = {id(example_value(node)) for node in graph.graph.find_nodes(op="placeholder")}
+    views = {node: value for node, value in made.items() if torch.is_tensor(value) and id(value) not in given}
+    return [
+        node
+        for node, view in views.items()
+        if view._base is not None and view._base.requires_grad and view.requires_grad and history_of(view) is None
+    ]
 
 
 def _registers_a_hook(node: torch.fx.Node) -> bool:

@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 from torchweld.causes import Cause
 from torchweld.host.dynamo.cursor import Cursor, Declined
 from torchweld.host.dynamo.cursor.special import provenance
-from torchweld.host.dynamo.graph_inputs import hooks_moved_with_tensors
+from torchweld.host.dynamo.graph_inputs import hooks_moved_with_tensors, views_cut_from_autograd
 from torchweld.host.dynamo.places import Frame, frames_of
 from torchweld.host.dynamo.untraced_python import call_of_a_replaced_function
 from torchweld.host.dynamo.values import Value
@@ -29,6 +29,7 @@ class Fence(Repair):
         self._is_recomputed = not attempt.request.is_whole_program and bool(enclosing_checkpoints()[0])
         self._latest_line: tuple[Frame, ...] = ()
         self._checkpoints = Checkpoints()
+        self._has_gradients = torch.is_grad_enabled()
 
     def line(self, cursor: Cursor) -> None:
         if self._is_recomputed:
@@ -66,6 +67,8 @@ class Fence(Repair):
             raise Declined(why, frames=frames_of(node))
         for hook in hooks_moved_with_tensors(graph):
             raise Declined("this release of torch cannot trace a hook that reads a tensor", Cause.HOOK, frames_of(hook))
+        for view in views_cut_from_autograd(graph) if self._has_gradients else ():
+            raise Declined("a view made under no_grad would leave the graph with a gradient", frames=frames_of(view))
 
     def ignores_bases(self) -> bool | None:
         """A region is compiled on eager's inputs, which may be views where those of the graph before it are not."""

@@ -146,6 +146,8 @@ class Looking(Standing):
             if (value := unwrapped(waiting.pop())) is not None and id(value) not in seen:
                 seen[id(value)] = value
                 waiting += self.contents_of(value)
+                if (closure := vars(value).get("closure")) is not None:
+                    waiting.append(closure)
         return seen
 
     def example(self, value: Value) -> Any:
