@@ -556,6 +556,23 @@ def test_later_logging_code_that_reads_what_the_call_writes(way, request):
     agree_over_time(make, calls=12, late=6)
 
 
+def test_a_handler_that_is_given_its_streams_flush_still_waits():
+    logger, lines = logging.Logger("layer"), io.StringIO()
+    logger.addHandler(handler := logging.StreamHandler(lines))
+    handler.flush = lines.flush
+
+    def program(x):
+        y = body(x)
+        logger.warning("half way")
+        return body(y)
+
+    compiled = torchweld.compile(program, backend="aot_eager")
+    for _ in range(5):
+        compiled(torch.ones(2))
+    assert lines.getvalue() == "half way\n" * 5
+    assert_one_graph(compiled)
+
+
 @pytest.mark.parametrize("handler", [SetsAFlag, ReadsATensor])
 def test_a_later_handler_that_shares_state_with_the_call(handler):
     def make(w):

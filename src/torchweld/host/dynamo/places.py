@@ -57,6 +57,11 @@ def is_installed(file: str) -> bool:
     return bool(re.search(r"[\\/](site|dist)-packages[\\/]", file))
 
 
+@functools.cache
+def is_a_librarys_file(file: str) -> bool:
+    return is_infrastructure(file) or is_installed(file)
+
+
 def is_parallel_machinery(file: str) -> bool:
     """The part of torch that shards, replicates and communicates."""
     return is_infrastructure(file) and bool(re.search(r"torch[\\/](distributed[\\/]fsdp|nn[\\/]parallel)[\\/]", file))

@@ -14,7 +14,7 @@ from logging.handlers import MemoryHandler
 from types import CodeType, FunctionType
 from typing import Any
 
-from torchweld.host.dynamo.places import is_infrastructure, is_installed
+from torchweld.host.dynamo.places import is_a_librarys_file
 from torchweld.repairs.shared.call_names import (
     BAR_METHODS,
     LEVELS,
@@ -87,7 +87,7 @@ def _the_programs_code(target: Any) -> Iterator[Any]:
         for part in _loggers_and_handlers(target):
             state = vars(part)
             yield from (getattr(given, "filter", given) for given in getattr(part, "filters", ()))
-            yield from (state[name] for name in _RUN_BY_OUTPUT if name in state)
+            yield from (state[name] for name in _RUN_BY_OUTPUT if name in state and not _is_a_librarys(state[name]))
             if isinstance(part, logging.LoggerAdapter) and isinstance(part.extra, Mapping):
                 # A format may show any of these, which runs its ``__str__``.
                 yield from (value for value in part.extra.values() if type(value) not in _PLAIN)
@@ -95,10 +95,16 @@ def _the_programs_code(target: Any) -> Iterator[Any]:
         factory: Any = logging.getLogRecordFactory()
         if isinstance(factory, type):
             kinds.append(factory)
-        elif not (isinstance(factory, FunctionType) and is_installed(factory.__code__.co_filename)):
+        elif not _is_a_librarys(factory):
             yield factory
     for kind in kinds:
         yield from _own_methods(kind)
+
+
+def _is_a_librarys(function: Any) -> bool:
+    """Python's own count too, such as the ``flush`` of a stream that is set on a handler."""
+    code = getattr(function, "__code__", None)
+    return inspect.isbuiltin(function) if code is None else is_a_librarys_file(code.co_filename)
 
 
 @functools.lru_cache(maxsize=256)
@@ -107,8 +113,7 @@ def _own_methods(cls: type) -> list[FunctionType]:
     functions = dict(inspect.getmembers(cls, inspect.isfunction))
     if not issubclass(cls, logging.LogRecord):
         functions.pop("__init__", None)
-    files = {name: function.__code__.co_filename for name, function in functions.items()}
-    own = {name for name, file in files.items() if not (is_installed(file) or is_infrastructure(file))}
+    own = {name for name, function in functions.items() if not _is_a_librarys(function)}
     is_run = issubclass(cls, _OF_LOGGING) or not own.isdisjoint(_RUN_BY_OUTPUT)
     return [functions[name] for name in own] if is_run else []
 

@@ -7,7 +7,6 @@ either takes from outside is fixed at that time, where eager reads it when the b
 import builtins
 import collections
 import enum
-import functools
 import inspect
 from types import FunctionType, ModuleType
 from typing import Any
@@ -17,7 +16,7 @@ import torch
 from torchweld.host.dynamo.cursor import Cursor, Declined
 from torchweld.host.dynamo.cursor.special import provenance
 from torchweld.host.dynamo.hooks import Listener
-from torchweld.host.dynamo.places import is_infrastructure, is_installed
+from torchweld.host.dynamo.places import is_a_librarys_file
 from torchweld.host.dynamo.values import Value
 
 _CONTAINERS = (list, dict, set, collections.deque, bytearray)
@@ -97,7 +96,7 @@ class BackwardReads(Listener):
                 self._require_kept(cursor, part, what)
 
     def _require_kept_tensor(self, cursor: Cursor, tensor: Value, declined: Declined) -> None:
-        if _is_a_librarys_file(cursor.frames(with_variables=False)[-1].file):
+        if is_a_librarys_file(cursor.frames(with_variables=False)[-1].file):
             return
         if cursor.is_from_outside(tensor) or cursor.is_input_memory(tensor):
             raise declined
@@ -120,7 +119,7 @@ class BackwardReads(Listener):
 
 
 def _require_fixed(cursor: Cursor, file: str, name: str, found: Any) -> None:
-    if not (_is_code(found) or (_is_a_librarys_file(file) and not isinstance(found, torch.Tensor))):
+    if not (_is_code(found) or (is_a_librarys_file(file) and not isinstance(found, torch.Tensor))):
         raise _read_too_early(name, cursor)
 
 
@@ -155,7 +154,7 @@ def _is_fixed_attribute(owner: Any, name: str) -> bool:
     if isinstance(owner, (ModuleType, type)):
         home = owner if isinstance(owner, ModuleType) else inspect.getmodule(owner)
         file = vars(home).get("__file__") if home else None
-        is_a_librarys = _is_a_librarys_file(file) if file else home is not None and home.__name__ != "__main__"
+        is_a_librarys = is_a_librarys_file(file) if file else home is not None and home.__name__ != "__main__"
         return (is_a_librarys or isinstance(owner, enum.EnumMeta)) and not isinstance(found, torch.Tensor)
     if getattr(getattr(owner, "__dataclass_params__", None), "frozen", False) or isinstance(owner, tuple):
         return not isinstance(getattr(owner, name, None), (torch.Tensor, *_CONTAINERS))
@@ -166,8 +165,3 @@ def _is_fixed_attribute(owner: Any, name: str) -> bool:
 
 def _is_torchs_own(owner: Any) -> bool:
     return type(owner).__module__.startswith("torch.") and callable(owner) and not isinstance(owner, torch.nn.Module)
-
-
-@functools.cache
-def _is_a_librarys_file(file: str) -> bool:
-    return is_infrastructure(file) or is_installed(file)
