@@ -573,6 +573,31 @@ def test_a_handler_that_is_given_its_streams_flush_still_waits():
     assert_one_graph(compiled)
 
 
+@pytest.mark.parametrize(
+    ("patched", "called", "waits"),
+    [("success", "warning", True), ("warning_advice", "warning_advice", False), ("callHandlers", "warning", False)],
+)
+def test_a_method_that_the_program_sets_on_all_loggers(monkeypatch, patched, called, waits):
+    state, seen = types.SimpleNamespace(phase=""), []
+    logger = type("Fresh", (logging.Logger,), {})("layer")
+    monkeypatch.setattr(logging.Logger, patched, lambda own, _: own is logger and seen.append(state.phase), False)
+    logger.addHandler(logging.StreamHandler(lines := io.StringIO()))
+
+    def program(x):
+        state.phase = "running"
+        y = body(body(x))
+        logger.warning("half way") if called == "warning" else logger.warning_advice("half way")
+        state.phase = "done"
+        return body(body(y))
+
+    compiled = torchweld.compile(program, backend="aot_eager")
+    for _ in range(8):
+        compiled(torch.ones(2))
+    assert (seen, lines.getvalue()) == (([], "half way\n" * 8) if waits else (["running"] * 8, ""))
+    assert compiled_answers(compiled)
+    assert ("defer" in repairs_of(compiled)) is waits
+
+
 @pytest.mark.parametrize("handler", [SetsAFlag, ReadsATensor])
 def test_a_later_handler_that_shares_state_with_the_call(handler):
     def make(w):

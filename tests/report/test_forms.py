@@ -100,7 +100,8 @@ def test_the_dictionary_is_json_with_the_worst_figures_on_top(summary):
     [
         ([], "nothing was compiled"),
         ([Summary("f", "b")], "not called yet"),
-        ([Summary("f", "b", 1)], "no call has run"),
+        ([Summary("f", "b", calls=1, eager_calls=1)], "no call has run"),
+        ([Summary("f", "b", calls=3, eager_calls=2)], "speed not measured"),
     ],
 )
 def test_a_report_with_little_to_say_says_so(summaries, told):

@@ -28,6 +28,8 @@ CONTAINERS = (list, dict, set, collections.deque)
 _OF_LOGGING = (*LOGGERS, logging.Handler, logging.Formatter, logging.LogRecord)
 """Output may run any method that a subclass of these defines."""
 _RUN_BY_OUTPUT = frozenset(("write", "flush", "emit", "handle", "format", "update", "process"))
+_RUN_BY_A_LOGGER = {"log", "_log", "_is_disabled", "isEnabledFor", "getEffectiveLevel", "findCaller", "makeRecord"}
+_RUN_BY_A_LOGGER |= {"handle", "filter", "callHandlers"}
 _PLAIN = (str, int, float, bool, type(None))
 _LOOK_UPS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_DEREF")
 _HANDING_ON = ("append", "write", "flush")
@@ -42,7 +44,7 @@ def is_output_function(found: Any) -> bool:
 
 def emits(target: Any, method: str) -> bool:
     if isinstance(target, LOGGERS):
-        return method in LOGGER_METHODS
+        return method in LOGGER_METHODS and method not in _added_to_all_loggers(type(target))
     is_bar = method in (*BAR_METHODS, "write") and all(hasattr(type(target), name) for name in BAR_METHODS)
     return is_bar or (method in STREAM_METHODS and is_stream(target))
 
@@ -114,8 +116,16 @@ def _own_methods(cls: type) -> list[FunctionType]:
     if not issubclass(cls, logging.LogRecord):
         functions.pop("__init__", None)
     own = {name for name, function in functions.items() if not _is_a_librarys(function)}
-    is_run = issubclass(cls, _OF_LOGGING) or not own.isdisjoint(_RUN_BY_OUTPUT)
+    is_run = own - _added_to_all_loggers(cls) if issubclass(cls, _OF_LOGGING) else own & _RUN_BY_OUTPUT
     return [functions[name] for name in own] if is_run else []
+
+
+def _added_to_all_loggers(cls: type) -> set[str]:
+    """The program's additions to ``logging.Logger``, such as ``success``. Only a call by their own name runs them."""
+    if not issubclass(cls, logging.Logger):
+        return set()
+    functions = inspect.getmembers(logging.Logger, inspect.isfunction)
+    return {name for name, found in functions if not _is_a_librarys(found)}.difference(LEVELS, _RUN_BY_A_LOGGER)
 
 
 @functools.lru_cache(maxsize=256)
