@@ -25,6 +25,7 @@ result = second_graph(first_graph(x), next(factors))
   count as fixed;
 - a checkpoint whose block changes a tensor, as BatchNorm does, since eager repeats that in backward; and a reentrant
   one with no argument that requires a gradient;
+- a change to a `deque` with a `maxlen` that the call also reads, since Dynamo forgets the bound;
 - a change to `requires_grad` of a tensor from outside, and a view made under `no_grad` that the call hands out;
 - a `reshape` on a size from data, if its result or its operand is then changed. For `contiguous` it is assumed to copy;
 - inside a region, a line that takes a tensor's address, or that writes Python state under a checkpoint.

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections import deque
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch.fx import GraphModule
 
 from torchweld.causes import Cause
 from torchweld.host.dynamo.cursor import Cursor, Declined
-from torchweld.host.dynamo.cursor.special import provenance
+from torchweld.host.dynamo.cursor.special import messages, provenance
 from torchweld.host.dynamo.graph_inputs import hooks_moved_with_tensors, views_cut_from_autograd
 from torchweld.host.dynamo.places import Frame, frames_of
 from torchweld.host.dynamo.untraced_python import call_of_a_replaced_function
@@ -19,6 +20,8 @@ from torchweld.repairs.contract import Attempt, Repair, about_block
 from torchweld.repairs.fence.checkpoints import Checkpoints
 
 _QUERIES = ("get_", "is_")
+_GROWING = ("append", "appendleft", "extend", "extendleft", "insert")
+_FORGOTTEN_BOUND = "a deque with a maxlen changes, and Dynamo would trace it as if it had none"
 
 
 class Fence(Repair):
@@ -33,10 +36,15 @@ class Fence(Repair):
 
     def line(self, cursor: Cursor) -> None:
         if self._is_recomputed:
-            self.finish(cursor)
+            self._require_no_recomputed_writes(cursor)
             self._latest_line = cursor.frames()
 
     def finish(self, cursor: Cursor) -> None:
+        self._require_no_recomputed_writes(cursor)
+        if any(_is_bounded(found) for found, _ in cursor.changed_objects()):
+            raise Declined(_FORGOTTEN_BOUND)
+
+    def _require_no_recomputed_writes(self, cursor: Cursor) -> None:
         if self._is_recomputed and cursor.changed_objects():
             # The recomputation stops in the middle of the graph, ahead of the Python writes that follow it.
             why = "a checkpointed block changes state, and does so again in backward"
@@ -53,6 +61,10 @@ class Fence(Repair):
             raise Declined(about_block(cursor.peek(callee)), is_a_block=True)
         if args and cursor.peek(callee) is next and provenance.is_outside_iterator(cursor, args[0]):
             raise Declined("an iterator from outside the call advances, which no trial could take back")
+        if cursor.name_of(callee) in _GROWING and (receiver := cursor.receiver(callee)) is not None:
+            found = cursor.peek(receiver)
+            if _is_bounded(found) and not messages.is_unread(cursor, found):
+                raise Declined(_FORGOTTEN_BOUND)
         if cursor.name_of(callee) in ("sub", "subn") and _calls_back_from_re(cursor, callee, [*args, *kwargs.values()]):
             raise Declined("a regular expression calls back into Python, which Dynamo would do once, while tracing")
         if not request.is_whole_program and cursor.name_of(callee) == "data_ptr" and cursor.is_method(callee):
@@ -73,6 +85,10 @@ class Fence(Repair):
     def ignores_bases(self) -> bool | None:
         """A region is compiled on eager's inputs, which may be views where those of the graph before it are not."""
         return not self.attempt.request.is_whole_program
+
+
+def _is_bounded(found: Any) -> bool:
+    return type(found) is deque and found.maxlen is not None
 
 
 def _calls_back_from_re(cursor: Cursor, callee: Value, given: list[Value]) -> bool:
