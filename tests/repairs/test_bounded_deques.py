@@ -21,12 +21,18 @@ def extend(window, value):
     window.extend([value])
 
 
+def append_after_a_read(window, value):
+    if len(window) < 3:
+        window.append(value)
+
+
 def add_in_place(window, value):
     window += [value]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="torch 2.5 drops changes to a deque; see docs/limits.md")
 @pytest.mark.parametrize("start", [0, 2])
-@pytest.mark.parametrize("grow", [append, append_left, extend, add_in_place])
+@pytest.mark.parametrize("grow", [append, append_left, extend, append_after_a_read, add_in_place])
 def test_a_full_window_drops_its_oldest_item(grow, start):
     def make():
         window = collections.deque([torch.ones(())] * start, maxlen=2)

@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 
 from torchweld.causes import Cause
 from torchweld.host.dynamo.cursor import Cursor, Declined
-from torchweld.host.dynamo.cursor.special import messages, provenance
+from torchweld.host.dynamo.cursor.special import provenance
 from torchweld.host.dynamo.graph_inputs import hooks_moved_with_tensors, views_cut_from_autograd
 from torchweld.host.dynamo.places import Frame, frames_of
 from torchweld.host.dynamo.untraced_python import call_of_a_replaced_function
@@ -20,8 +20,8 @@ from torchweld.repairs.contract import Attempt, Repair, about_block
 from torchweld.repairs.fence.checkpoints import Checkpoints
 
 _QUERIES = ("get_", "is_")
-_GROWING = ("append", "appendleft", "extend", "extendleft", "insert")
-_FORGOTTEN_BOUND = "a deque with a maxlen changes, and Dynamo would trace it as if it had none"
+_NEEDING_THE_BOUND = ("append", "appendleft", "extend", "extendleft", "insert", "maxlen")
+_FORGOTTEN_BOUND = "a deque has a maxlen, and Dynamo would trace it as if it had none"
 
 
 class Fence(Repair):
@@ -50,6 +50,11 @@ class Fence(Repair):
             why = "a checkpointed block changes state, and does so again in backward"
             raise Declined(why, Cause.ACTIVATION_CHECKPOINT, self._latest_line)
 
+    def attribute(self, cursor: Cursor, receiver: Value, name: str) -> Value | None:
+        if name in _NEEDING_THE_BOUND and _is_bounded(cursor.peek(receiver)):
+            raise Declined(_FORGOTTEN_BOUND)
+        return None
+
     def call(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
         if torch.is_grad_enabled():
             self._checkpoints.call(cursor, callee, args, kwargs)
@@ -61,10 +66,6 @@ class Fence(Repair):
             raise Declined(about_block(cursor.peek(callee)), is_a_block=True)
         if args and cursor.peek(callee) is next and provenance.is_outside_iterator(cursor, args[0]):
             raise Declined("an iterator from outside the call advances, which no trial could take back")
-        if cursor.name_of(callee) in _GROWING and (receiver := cursor.receiver(callee)) is not None:
-            found = cursor.peek(receiver)
-            if _is_bounded(found) and not messages.is_unread(cursor, found):
-                raise Declined(_FORGOTTEN_BOUND)
         if cursor.name_of(callee) in ("sub", "subn") and _calls_back_from_re(cursor, callee, [*args, *kwargs.values()]):
             raise Declined("a regular expression calls back into Python, which Dynamo would do once, while tracing")
         if not request.is_whole_program and cursor.name_of(callee) == "data_ptr" and cursor.is_method(callee):
