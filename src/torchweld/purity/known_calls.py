@@ -23,6 +23,8 @@ class Effect(Enum):
     """It changes its receiver, or else its first argument."""
     DRAWS = auto()
     """It advances the random generator that is its receiver."""
+    SHUFFLES = auto()
+    """As ``DRAWS``, and it changes its argument."""
     OPERATES = auto()
     """An operator of torch's. It may draw, and writes only where a keyword says so."""
     FOREIGN = auto()
@@ -30,7 +32,7 @@ class Effect(Enum):
     UNKNOWN = auto()
 
 
-LOOKS, COMPUTES, BUILDS, WRITES, DRAWS, OPERATES, FOREIGN, UNKNOWN = Effect
+LOOKS, COMPUTES, BUILDS, WRITES, DRAWS, SHUFFLES, OPERATES, FOREIGN, UNKNOWN = Effect
 
 KNOWN_PACKAGES = frozenset({*sys.stdlib_module_names, "torch", "numpy", "torchweld"})
 
@@ -71,7 +73,8 @@ _TABLE = [
     (FOREIGN, r"ctypes\.(.*\.__call__|mem(move|set))|numpy\.[\w.]+\.__call__|numpy\..*\(vectorized\)|torch\.ops\..*"),
     # Random generators
     (BUILDS, r"random\.Random|numpy\.random\.(\w+\.)?(default_rng|RandomState|Generator|PCG64|MT19937|Philox)"),
-    (WRITES, rf"({_GENERATORS})\.(seed|[gs]et_?state|spawn|shuffle|permuted)"),
+    (WRITES, rf"({_GENERATORS})\.(seed|[gs]et_?state|spawn|permuted)"),
+    (SHUFFLES, rf"({_GENERATORS})\.shuffle"),
     (DRAWS, rf"({_GENERATORS})\.\w+"),
     (UNKNOWN, r"numpy\.random\..*"),
     # NumPy

@@ -232,6 +232,11 @@ class PureRun(Operating):
             return callee(*args, **kwargs)
         if effect is Effect.DRAWS:
             self._before_draw(args[0] if receiver is None else receiver)
+        elif effect is Effect.SHUFFLES:
+            if receiver is None or len(args) != 1 or not (type(args[0]) is list or reach.is_array(args[0])):
+                self.stop("it shuffles what may have effects")
+            self.own(args[0])
+            self._before_draw(receiver)
         elif effect is Effect.WRITES:
             first = args[0] if receiver is None else receiver
             for target in first if "._foreach_" in name else [first]:

@@ -46,6 +46,8 @@ def loop(run: list[Any], carried: list[str], state: list[str], peel: bool) -> li
     turn = _until_break(node.body)
     ending = node.body[len(turn) : len(turn) + 1]
     after = node.body[len(turn) + 1 :]
+    bound = {*carried, *names.stored([node.target] if isinstance(node, ast.For) else [])}
+    turn = _with_branches(turn, bound, {*state, *names.loaded([*ending, *after])})
     counter = []
     if isinstance(node, ast.For):
         counter = ["at_"]
@@ -75,13 +77,50 @@ def loop(run: list[Any], carried: list[str], state: list[str], peel: bool) -> li
     return start + template(text, node, TEST=test, TURN=turn)
 
 
+def _with_branches(statements: list[ast.stmt], bound: set[str], read_later: set[str]) -> list[ast.stmt]:
+    """No path can be assumed inside a loop, so each ``if`` that assigns variables is left to the ``Flow``."""
+    result = []
+    for position, statement in enumerate(statements):
+        written = names.stored([statement])
+        changed = sorted(written & (read_later | names.loaded(statements[position + 1 :])))
+        given = written & (names.read_first([statement]) | (set(changed) - names.surely_stored([statement])))
+        has_scopes = any(
+            isinstance(node, (*names.SCOPES, ast.GeneratorExp, ast.NamedExpr)) for node in ast.walk(statement)
+        )
+        if isinstance(statement, ast.If) and changed and given <= bound and not has_scopes:
+            paths = [statement.body, statement.orelse]
+            test = _test(statement.test)
+            result += _branch(f"{listed(changed)} =", test, paths, sorted(given), changed, statement, is_inner=True)
+        else:
+            result.append(statement)
+        bound = bound | names.surely_stored([statement])
+    return result
+
+
+def returns_from(loop: ast.AST | None) -> ast.If | None:
+    """In a ``while True`` without ``break``, the first ``if`` that only returns."""
+    if not (isinstance(loop, ast.While) and isinstance(loop.test, ast.Constant) and loop.test.value):
+        return None
+    if any(isinstance(node, ast.Break) for node in ast.walk(loop)):
+        return None
+    branches = (statement for statement in loop.body if isinstance(statement, ast.If))
+    return next((b for b in branches if isinstance(b.body[0], ast.Return) and not b.orelse), None)
+
+
 def _branch(
-    use: str, test: ast.expr, paths: list[list[ast.stmt]], given: list[str], outputs: list[str], at: ast.AST
+    use: str,
+    test: ast.expr,
+    paths: list[list[ast.stmt]],
+    given: list[str],
+    outputs: list[str],
+    at: ast.AST,
+    is_inner: bool = False,
 ) -> list[ast.stmt]:
     statements = []
     for name, path in zip(("then_", "otherwise_"), paths, strict=True):
         statements += template(f"def {name}({', '.join(given)}):\n PATH\n return {listed(outputs)}", at, PATH=path)
-    return statements + template(f"{use} {FLOW}.branch(TEST, then_, otherwise_, {listed(given)})", at, TEST=test)
+    call = f"{FLOW}.branch(TEST, then_, otherwise_, {listed(given)}, {is_inner})"
+    return statements + template(f"{use} {call}", at, TEST=test)
 
 
 def _until_break(body: list[ast.stmt]) -> list[Any]:

@@ -104,7 +104,7 @@ def loop_steered_at(definition: Definition, line: int, span: Span | None) -> ast
     is_counted = isinstance(outer, ast.For) and getattr(getattr(outer.iter, "func", None), "id", "") == "range"
     if isinstance(outer, (ast.While, ast.For)) and flows.breaks(inner) and (is_counted or isinstance(outer, ast.While)):
         return outer
-    return None
+    return outer if inner is not None and flows.returns_from(outer) is inner else None
 
 
 class EditedCopy:
@@ -171,6 +171,11 @@ class EditedCopy:
     def _cut_statements(self, cut: Cut, marker: str) -> CodeType:
         block, start, end = self.block_with(cut.span)
         run = block[start:end]
+        read_by_return: set[str] = set()
+        if cut.form == PEELED_LOOP and (way_out := flows.returns_from(run[-1])):
+            block.insert(end, way_out.body[0])
+            way_out.body = [ast.copy_location(ast.Break(), block[end])]
+            read_by_return = names.loaded([block[end]])
         returns = names.always_returns(run)
         written = names.stored(run)
         shared = set(self.definition.code.co_freevars) | names.captured(self.node)
@@ -180,7 +185,7 @@ class EditedCopy:
             raise CannotCut("the statements cannot move")
         outputs = [] if returns else sorted(written & names.read_after(self.node, run))
         if cut.form in (LOOP, PEELED_LOOP):
-            outputs = sorted({*outputs, *(written & names.read_first(run))})
+            outputs = sorted({*outputs, *(written & (names.read_first(run) | read_by_return))})
         inputs = _Inputs(self._variables - written)
         body = [inputs.visit(copy.deepcopy(statement)) for statement in run]
         sure = flows.stored_by_any_turn(run[0]) if cut.form == PEELED_LOOP else names.surely_stored(run)

@@ -39,7 +39,10 @@ class Flow:
         value = self.truth(value)
         return ~value if isinstance(value, torch.Tensor) else not value
 
-    def branch(self, test: Any, then: Callable[..., Any], otherwise: Callable[..., Any], given: State) -> Any:
+    def branch(
+        self, test: Any, then: Callable[..., Any], otherwise: Callable[..., Any], given: State, is_inner: bool = False
+    ) -> Any:
+        """``is_inner``: it stands in a loop, and does not end it."""
         test = self.truth(test)
         if not isinstance(test, torch.Tensor):
             return then(*given) if test else otherwise(*given)
@@ -51,7 +54,7 @@ class Flow:
         device = test.device
         self.begins()
         result, token = torch.cond(test, path(then), path(otherwise), ())
-        if self.traced(result, token):
+        if self.traced(result, token, is_inner):
             _depend_on(token)
         return result
 
@@ -82,7 +85,7 @@ class Flow:
 
         self.begins()
         result = while_loop(goes_on, body, self.fresh(tuple([_as_tensor(value) for value in (stopped, *state)])))
-        if self.traced(result, result[0].long() > 1):
+        if self.traced(result, result[0].long() > 1, False):
             _depend_on(result[0])
         return tuple(opened(tuple(result[1:])))
 

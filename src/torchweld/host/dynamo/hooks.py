@@ -23,6 +23,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDepende
 
 from torchweld.causes import Cause
 from torchweld.host.dynamo.cursor import Cursor, Declined
+from torchweld.host.dynamo.gaps import gaps_filled
 from torchweld.host.dynamo.places import FRAMES, Frame, is_optimizer_machinery
 from torchweld.host.dynamo.real_values import RealValues
 from torchweld.host.dynamo.scalars import Number, operation_on_numbers
@@ -72,6 +73,18 @@ class Listener:
     def subscript(self, cursor: Cursor, container: Value, index: Value) -> Value | None:
         return None
 
+    def product(self, cursor: Cursor, left: Value, right: Value) -> Value | None:
+        """The result of ``left @ right``."""
+        return None
+
+    def assigns(self, cursor: Cursor, receiver: Value, name: str, value: Value) -> bool | None:
+        """True where an assignment to an attribute needs no more doing."""
+        return None
+
+    def applies(self, cursor: Cursor, function: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
+        """The result of an ``autograd.Function``, under whatever name its ``apply`` is called."""
+        return None
+
     def compared(self, cursor: Cursor, operand: Value) -> Value | None:
         """What to compare in place of an operand."""
         return None
@@ -90,6 +103,10 @@ class Listener:
 
     def subclass(self, cursor: Cursor, origin: Any, tensor: torch.Tensor) -> Value | None:
         """What to trace in place of an input that is a tensor subclass."""
+        return None
+
+    def sparse(self, cursor: Cursor, origin: Any, tensor: torch.Tensor) -> Value | None:
+        """What to trace in place of an input that is a sparse tensor."""
         return None
 
     def mutates(self) -> None:
@@ -172,6 +189,7 @@ class Hooks:
             (SubgraphTracer, "create_node", self._new_node),
             (SubgraphTracer, "create_proxy", self._arithmetic),
             (variables.BuiltinVariable, "_call_min_max_binary", self._extremum),
+            (variables.AutogradFunctionVariable, "call_apply", self._apply),
             (SideEffects, "check_allowed_side_effect", self._side_effect),
             # A SimpleNamespace sets and gets attributes as any object does, through slots of its own.
             (SideEffects, "cls_supports_mutation_side_effects", lambda ask, cls: cls is SimpleNamespace or ask(cls)),
@@ -184,6 +202,7 @@ class Hooks:
     @contextmanager
     def installed(self) -> Iterator[None]:
         with ExitStack() as stack:
+            stack.enter_context(gaps_filled())
             for point in self._points():
                 stack.enter_context(patched(*point))
             yield
@@ -244,6 +263,15 @@ class Hooks:
                 stack[-2:] = [item]
                 tx.instruction_pointer += 1
                 return True
+        elif name == "BINARY_MATRIX_MULTIPLY" or (name == "BINARY_OP" and instruction.arg == _MATRIX_PRODUCT):
+            if (product := self._ask("product", self.cursor(tx), stack[-2], stack[-1])) is not None:
+                stack[-2:] = [product]
+                tx.instruction_pointer += 1
+                return True
+        elif name == "STORE_ATTR" and self._ask("assigns", self.cursor(tx), stack[-1], instruction.argval, stack[-2]):
+            del stack[-2:]
+            tx.instruction_pointer += 1
+            return True
         elif name == "RETURN_VALUE" and tx is self.root:
             self._ask("finish", self.cursor(tx))
             self._current = None
@@ -267,6 +295,10 @@ class Hooks:
             # Dynamo would call ``bool`` on the callee, which has no attributes yet if the traced code made it.
             result = callee.call_function(tx, args, kwargs)
         return call(tx, callee, args, kwargs) if result is None else tx.push(result)
+
+    def _apply(self, apply: Any, function: Value, tx: Any, args: Any, kwargs: Any) -> Value:
+        result = self._ask("applies", self.cursor(tx), function, list(args), kwargs) if self._is_ours(tx) else None
+        return apply(function, tx, args, kwargs) if result is None else result
 
     def _new_node(self, create: Any, tracer: Any, *args: Any, **kwargs: Any) -> Any:
         node = create(tracer, *args, **kwargs)
@@ -340,13 +372,17 @@ class Hooks:
         is_ours = type(value) is int and self._current is not None
         if is_ours and self._ask("integer", self.cursor(self._current), source_name(builder.source), value):
             return symbolic_integer(builder, value)
+        if self._current is not None and type(value) in _PLAIN and value.layout is not torch.strided:
+            dense = self._ask("sparse", self.cursor(self._current), builder.source, value)
+            return wrap(builder, value) if dense is None else dense
         if self._current is not None and type(value) not in _PLAIN and issubclass(type(value), torch.Tensor):
             plain = self._ask("subclass", self.cursor(self._current), builder.source, value)
             return wrap(builder, value) if plain is None else plain
         return wrap(builder, value)
 
     def _sizes(self, choose: Any, tensor: Any, tx: Any, origin: Any, static: bool, *rest: Any, **options: Any) -> Any:
-        is_base = getattr(origin, "member", None) == "_base" and self._is_ours(tx)
+        # A ragged size has no static form.
+        is_base = getattr(origin, "member", None) == "_base" and self._is_ours(tx) and not tensor.is_nested
         static = static or bool(is_base and self._ask("ignores_bases"))
         chosen = choose(tensor, tx, origin, static, *rest, **options)
         if static or type(tensor) is not torch.Tensor or not self._is_ours(tx):
@@ -420,6 +456,7 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _BUILDING = ("LIST_APPEND", "LIST_EXTEND", "SET_ADD", "MAP_ADD", "DICT_MERGE", "DICT_UPDATE", "MAKE_FUNCTION")
 _EXIT = 1
 """From Python 3.14 on, ``with`` copies its manager and then looks up this special method."""
+_MATRIX_PRODUCT = 4
 _SUBSCRIPT = 26
 """The operand of BINARY_OP that stands for indexing from Python 3.14 on."""
 

@@ -78,6 +78,17 @@ def users_frame(frames: tuple[Frame, ...]) -> Frame | None:
     return next((frame for frame in reversed(theirs) if knows_torch(frame.namespace)), theirs[-1] if theirs else None)
 
 
+def steering_frame(frames: tuple[Frame, ...]) -> Frame | None:
+    """The frame whose branch or loop is at issue: the user's, or that of one of torch's rejection samplers."""
+    if (
+        frames
+        and frames[-1].namespace.get("__package__") == "torch.distributions"
+        and "sample" in frames[-1].code.co_name
+    ):
+        return frames[-1]
+    return users_frame(frames)
+
+
 def calling_frame() -> Frame | None:
     """The innermost running line that is not infrastructure."""
     frame = inspect.currentframe()

@@ -12,7 +12,7 @@ from torchweld.host.dynamo.cursor import Cursor, Declined, Extent
 from torchweld.host.dynamo.cursor.special import data_numbers
 from torchweld.host.dynamo.facts import fact_that
 from torchweld.host.dynamo.graphs import graphs_in
-from torchweld.host.dynamo.places import Frame, frame_of
+from torchweld.host.dynamo.places import Frame, frame_of, steering_frame
 from torchweld.host.dynamo.scalars import Number
 from torchweld.host.dynamo.values import Value
 from torchweld.host.inductor.attempts import symbols_named_by
@@ -53,7 +53,8 @@ class Assume(Repair):
         frame, site = where(cursor)
         if not may_add_a_test(self.attempt, cursor, site):
             return None
-        if (entry := self._branch_at(frame, site)) is None:
+        steering = steering_frame(cursor.frames(with_variables=False))
+        if (entry := self._branch_at(steering if _is_loop_test(steering) else frame, site)) is None:
             return None
         try:
             outcome = bool(cursor.real(tensor))

@@ -9,7 +9,7 @@ from torch.fx import GraphModule
 
 from torchweld.causes import Cause
 from torchweld.host.dynamo.cursor import Cursor, Declined
-from torchweld.host.dynamo.cursor.special import provenance
+from torchweld.host.dynamo.cursor.special import functions, provenance
 from torchweld.host.dynamo.graph_inputs import hooks_moved_with_tensors, views_cut_from_autograd
 from torchweld.host.dynamo.places import Frame, frames_of
 from torchweld.host.dynamo.untraced_python import call_of_a_replaced_function
@@ -66,6 +66,10 @@ class Fence(Repair):
             why = "a tensor's address is taken, and the graph would free the tensor before it is used"
             raise Declined(why, Cause.FOREIGN_FUNCTION)
         return None
+
+    def applies(self, cursor: Cursor, function: Value, args: list[Value], kwargs: dict[str, Value]) -> None:
+        if functions.is_transformed():
+            raise Declined("under a transform, Dynamo would differentiate a Function's forward and skip its rules")
 
     def prepare(self, graph: GraphModule) -> None:
         self._checkpoints.require_no_writes(graph)

@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from types import MethodType
 from typing import Any
 
@@ -16,15 +16,17 @@ from torchweld.host.dynamo.values import Value
 from torchweld.plan.entry import Entry
 from torchweld.purity.functions import CACHED
 from torchweld.repairs.contract import Attempt, Obstacle, Repair, in_backward, where
+from torchweld.repairs.hoist import shuffles
 from torchweld.repairs.hoist.draws import DrawnNumbers, is_left_to_dynamo, uses_a_generator
 from torchweld.repairs.hoist.stage import HeldLock
 from torchweld.repairs.shared import context_variables
-from torchweld.repairs.shared.moving import move
+from torchweld.repairs.shared.moving import Moved, move
 from torchweld.repairs.shared.stand_ins import entry_for, mentions_tensors, pieces_round
 from torchweld.runtime.stages import Lookup
 from torchweld.source.pieces import STATEMENTS
 
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
+_MOST_LENGTHS = 4
 _NOT_FOR = (Cause.DATA_DEPENDENT_BRANCH, Cause.DATA_DEPENDENT_SHAPE, Cause.DISTRIBUTED)
 
 
@@ -54,14 +56,41 @@ class Hoist(Repair):
         frame, message = self.explain(cursor, entry, fallback)
         self.attempt.record(entry, frame, message, "runs it before the graph on every call, and passes its result in")
         self.attempt.note_for_patch("hoist", entry, cursor, result=type(found), draws=is_drawn)
+        if is_drawn and entry.get("draw") and shuffles.are_few_integers(found):
+            return self._drawn_integers(cursor, entry, moved, found)
         result = cursor.prepared_input(found, varying=is_drawn)
         if is_drawn:
             self._drawn.add(cursor, result, partial(moved.redrawn, cursor.scope))
         return result
 
+    def _drawn_integers(self, cursor: Cursor, entry: Entry, moved: Moved, found: list[int]) -> Value:
+        lengths = self.learnt.setdefault(entry, set())
+        lengths.add(len(found))
+        if len(lengths) > _MOST_LENGTHS:
+            raise self.attempt.decline(entry, "each length of the drawn list would be a variant", Extent.SITE)
+        items = shuffles.spread(cursor, self.attempt.stages, found)
+        redraw = cache(partial(moved.redrawn, cursor.scope))
+        for position, item in enumerate(items):
+            self._drawn.add(cursor, item, partial(_redrawn_item, redraw, position))
+        return cursor.wrap(items)
+
+    def _shuffle(self, cursor: Cursor, piece: Callable[..., Any], by: Value, given: list[Value]) -> Value:
+        """The call's own list is refilled in the trace, from a copy that is shuffled before the graph."""
+        is_own_list = len(given) == 1 and cursor.kind(given[0]) == "list" and not cursor.is_from_outside(given[0])
+        items = cursor.items(given[0]) if is_own_list else []
+        are_integers = all(cursor.is_symbol(item) or cursor.type_of(item) is int for item in items)
+        if not (0 < len(items) <= shuffles.MOST_INTEGERS and are_integers):
+            raise Declined("Python shuffles what is no short list of integers that the call has made")
+        order = self._draw(cursor, piece, [by, given[0]])
+        cursor.method(given[0], "clear")
+        cursor.method(given[0], "extend", order)
+        return cursor.wrap(None)
+
     def call(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
         """Hoisting every draw keeps them in order, which Dynamo's own replay of some of them would not."""
         if cursor.is_method(callee) and provenance.is_outside_generator(cursor, receiver := cursor.receiver(callee)):
+            if cursor.name_of(callee) == "shuffle" and not kwargs:
+                return self._shuffle(cursor, shuffles.shuffled_by, receiver, args)
             name = cursor.wrap(cursor.name_of(callee))
             return self._draw(cursor, _call_method, [receiver, *_parts(cursor, name, args, kwargs)])
         if _is_the_users(cursor.wrapper_of(callee)):
@@ -72,6 +101,8 @@ class Hoist(Repair):
             return cursor.prepared_input(move(self.attempt, cursor, _call, _parts(cursor, callee, args, kwargs))[1])
         if not uses_a_generator(function):
             return None
+        if function.__name__ == "shuffle" and not kwargs:
+            return self._shuffle(cursor, shuffles.shuffled, callee, args)
         try:
             return self._draw(cursor, _call, _parts(cursor, callee, args, kwargs))
         except Declined:
@@ -151,6 +182,10 @@ class Hoist(Repair):
         self.attempt.record(entry, frame, "a lock cannot be taken inside a graph", "holds the lock round the graph")
         self.attempt.note_for_patch("lock", entry, cursor)
         return cursor.call(contextlib.nullcontext, True)
+
+
+def _redrawn_item(redraw: Callable[[int], list[Any]], position: int, times: int) -> list[int]:
+    return [drawn[position % len(drawn)] if drawn else 0 for drawn in redraw(times)]
 
 
 def _is_unguarded(owner: Any, name: str) -> bool:

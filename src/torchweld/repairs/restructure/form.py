@@ -28,6 +28,8 @@ def paths(draft: Draft, frame: Frame, acts: list[Act]) -> SourceChange:
     is_plain = piece.form in (LOOP, BRANCH) and all(map(names.can_move, [*statement.body, *statement.orelse]))
     if not is_plain or not all(act.facts["only_tensors"] for act in acts):
         raise NoForm("it is left by break or return, or carries a Python number")
+    if piece.form == LOOP and any(act.facts["operators"] > 1 for act in acts):
+        raise NoForm("a tensor also steers a branch inside it")
     if any(isinstance(node, (ast.BoolOp, ast.Not)) for node in ast.walk(statement.test)):
         raise NoForm("its test uses and, or or not")
     return as_functions(draft, piece, _VERIFIED)

@@ -13,6 +13,7 @@ from torchweld.host.dynamo.control_flow import new_flow
 from torchweld.host.dynamo.cursor import Cursor, Declined, Extent
 from torchweld.host.dynamo.cursor.special import subgraphs
 from torchweld.host.dynamo.graphs import example_value, switches_state
+from torchweld.host.dynamo.places import steering_frame
 from torchweld.host.dynamo.reads import makers_of
 from torchweld.host.dynamo.safe_operators import Hazard, hazard_of
 from torchweld.host.dynamo.scalars import is_item
@@ -30,6 +31,7 @@ from torchweld.repairs.contract import Attempt, Obstacle, Repair, where
 from torchweld.repairs.restructure.gradients import may_get_needless_zeros
 from torchweld.repairs.restructure.origins import Origins
 from torchweld.repairs.restructure.size_arithmetic import from_sizes
+from torchweld.repairs.restructure.translations import TRANSLATIONS
 from torchweld.repairs.shared import rephrasings
 from torchweld.repairs.shared.assuming import may_add_a_test
 from torchweld.repairs.shared.formulas import PARTIAL_MATH, TOTAL_MATH
@@ -61,10 +63,12 @@ class Restructure(Repair):
         self._fixed: set[Node] = set()
         self._origins = Origins()
         self._mutations = 0
+        self._translations = [translation(attempt) for translation in TRANSLATIONS if attempt.may(self.name)]
 
     @classmethod
     def propose(cls, obstacle: Obstacle) -> Iterator[Entry]:
-        frame = obstacle.frame
+        yield from (translation.entry() for translation in TRANSLATIONS if translation.may_answer(obstacle))
+        frame = steering_frame(obstacle.frames)
         definition = frame and definition_of(frame.code, frame.namespace)
         if obstacle.cause is not Cause.DATA_DEPENDENT_BRANCH or not frame or not definition:
             return
@@ -76,6 +80,8 @@ class Restructure(Repair):
 
     def replace_piece(self, cursor: Cursor, entry: Entry, piece: Callable[..., Any], inputs: list[Value]) -> Value:
         def begins(inner: Cursor, args: list[Value], _: object) -> Value:
+            nonlocal operators
+            operators += 1
             self._origins.operator_begins()
             return inner.wrap(None)
 
@@ -91,7 +97,10 @@ class Restructure(Repair):
             paths = subgraphs.newest_subgraphs(inner)
             if any(map(may_write_in_place, paths)):
                 raise Declined("one of its paths changes a tensor in place")
-            if not is_loop and any(map(may_draw, paths)):
+            is_inner = inner.specialized(args[2])
+            if is_inner and _any_has_gradients(inner, args[:1]):
+                raise Declined("a gradient would pass through a branch inside it")
+            if (is_inner or not is_loop) and any(map(may_draw, paths)):
                 raise Declined("one of its paths draws random numbers, which a compiler may drop or reorder")
             if inner.python_draws() != draws:
                 raise Declined("one of its paths draws from Python's stream, which the graph would do on every path")
@@ -121,6 +130,7 @@ class Restructure(Repair):
         def is_symbol(inner: Cursor, args: list[Value], _: object) -> Value:
             return inner.wrap(inner.kind(args[0]) == "symbol")
 
+        operators = 0
         parameters = subgraphs.inputs_with_gradients(cursor)
         is_loop = entry.get("form") in (LOOP, PEELED_LOOP)
         speculation = self.attempt.speculation
@@ -140,8 +150,27 @@ class Restructure(Repair):
         message = "a tensor's value decides which way Python goes"
         self.attempt.record(entry, frame, message, _AS_A_LOOP if is_loop else _AS_A_BRANCH, _UNCHECKED)
         only_tensors = cursor.kind(result) != "tuple" or len(cursor.tensors_in(result)) == len(cursor.items(result))
-        self.attempt.note_for_patch("paths", entry, cursor, only_tensors=only_tensors)
+        self.attempt.note_for_patch("paths", entry, cursor, only_tensors=only_tensors, operators=operators)
         return result
+
+    def _translated(self, hook: str, *about: Any) -> Any:
+        answers = (getattr(translation, hook)(*about) for translation in self._translations if translation.is_on)
+        return next((answer for answer in answers if answer is not None), None)
+
+    def attribute(self, cursor: Cursor, receiver: Value, name: str) -> Value | None:
+        return self._translated("attribute", cursor, receiver, name)
+
+    def assigns(self, cursor: Cursor, receiver: Value, name: str, value: Value) -> bool | None:
+        return self._translated("assigns", cursor, receiver, name, value)
+
+    def applies(self, cursor: Cursor, function: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
+        return self._translated("applies", cursor, function, args, kwargs)
+
+    def product(self, cursor: Cursor, left: Value, right: Value) -> Value | None:
+        return self._translated("product", cursor, left, right)
+
+    def sparse(self, cursor: Cursor, origin: Any, tensor: torch.Tensor) -> Value | None:
+        return self._translated("sparse", cursor, origin, tensor)
 
     def mutates(self) -> None:
         self._mutations += 1
@@ -152,6 +181,8 @@ class Restructure(Repair):
 
     def subscript(self, cursor: Cursor, container: Value, index: Value) -> Value | None:
         """A table that is indexed by a scalar tensor would be compiled once for each index."""
+        if (item := self._translated("subscript", cursor, container, index)) is not None:
+            return item
         if not (cursor.is_tensor(container) and cursor.is_tensor(index)) or cursor.kind(container) != "tensor":
             return None
         table, position = cursor.example(container), cursor.example(index)
@@ -183,6 +214,8 @@ class Restructure(Repair):
         name = cursor.name_of(callee)
         if not self.attempt.may(self.name):
             return None
+        if (result := self._translated("call", cursor, callee, args, kwargs)) is not None:
+            return result
         if name == "sorted" and len(args) == 1 and not kwargs and subgraphs.is_dict_items(args[0]):
             self.attempt.note_for_patch("rephrasing", _REPHRASED, cursor, name=name)
             return cursor.call(rephrasings.sorted_pairs, args[0])
@@ -303,12 +336,14 @@ class Restructure(Repair):
 
     def finish(self, cursor: Cursor) -> None:
         """These operators copy what a path leaves alone, so a later write would miss the original."""
+        self._translated("finish", cursor)
         for entry, tensor, writes in self._copied:
             if cursor.writes_so_far(tensor) != writes:
                 why = "a tensor that passes through it is later changed in place"
                 raise self.attempt.decline(entry, why, Extent.SITE)
 
     def prepare(self, graph: GraphModule) -> None:
+        self._translated("prepare", graph)
         returned = (node for output in graph.graph.find_nodes(op="output") for node in output.all_input_nodes)
         if entry := self._origins.entry_that_separates(filter(torch.is_tensor, map(example_value, returned))):
             why = "on one of its paths, two of the call's results share their memory"

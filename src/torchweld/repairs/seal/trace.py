@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 
 from torchweld.causes import Cause
 from torchweld.host.dynamo.cursor import Cursor, Declined, Extent
-from torchweld.host.dynamo.cursor.special import provenance
+from torchweld.host.dynamo.cursor.special import functions, provenance
 from torchweld.host.dynamo.values import Value
 from torchweld.host.eager.isolation import active_autocast
 from torchweld.host.eager.tensors import unflatten
@@ -68,6 +68,8 @@ class Seal(Repair):
 
     def replace_piece(self, cursor: Cursor, entry: Entry, piece: Callable[..., Any], inputs: list[Value]) -> Value:
         context_variables.require_none_set(self.attempt)
+        if functions.is_transformed():
+            raise Declined("it runs under a transform, for which an operator would have no rule")
         arguments = _Arguments(cursor, inputs)
         tensors = [cursor.real(tensor) for tensor in arguments.tensors]
         numbers = [cursor.real(number) for number in arguments.symbols]
