@@ -56,6 +56,23 @@ class _OfTheOriginal:
         return getattr(original_class(owner) if instance is None else instance._torchweld_original, self._name)
 
 
+class _Generating:
+    """A method that generates. It runs on a view of the compiled module that also reaches its submodules."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: Any, owner: type) -> object:
+        method = getattr(original_class(owner), self._name)
+        if instance is None or type(method) is not types.FunctionType:
+            return method
+        return types.MethodType(method, instance._torchweld_generating())
+
+
+def generates(name: str) -> bool:
+    return name == "generate" or name.startswith("generate_")
+
+
 def _new_original(cls: type, *args: object, **kwargs: object) -> object:
     return original_class(cls).__new__(original_class(cls), *args, **kwargs)
 
@@ -78,6 +95,7 @@ def compiled_class(base: type, mixin: type) -> type:
         forwarded.append("recompile")
     fields = {
         **{name: _OfTheOriginal(name) for name in forwarded},
+        **{name: _Generating(name) for name in filter(generates, members) if type(members[name]) is types.FunctionType},
         _STANDS_FOR: base,
         "__new__": _new_original,
         "__module__": base.__module__,

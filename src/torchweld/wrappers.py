@@ -7,18 +7,19 @@ import warnings
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from types import MethodType
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from torchweld.compiled_classes import compiled_class, original_class
+from torchweld.compiled_classes import compiled_class, generates, original_class
 from torchweld.host import requirements
 from torchweld.host.dynamo.outer_compiler import never_a_root_frame, take_over_from
-from torchweld.host.eager.modes import set_frame_hook
+from torchweld.host.eager.modes import compiled_call, set_frame_hook
 from torchweld.lifecycle.program import Program
-from torchweld.runtime.calls import Args, Function
+from torchweld.runtime.calls import Args, Function, Kwargs
 from torchweld.settings import Settings
 
 _PREFIX = "_orig_mod."
@@ -80,7 +81,7 @@ class WeldedModule:
 
     __slots__ = ()
     _torchweld_original: Any
-    _torchweld_program: Program
+    _torchweld_program: "Program | _Reach"
     _torchweld_forward: Function | None
 
     def __init_subclass__(cls, **options: object) -> None:
@@ -147,9 +148,29 @@ class WeldedModule:
     def __getattr__(self, name: str) -> object:
         if name.startswith("_torchweld_") or name == "_orig_mod":
             return super().__getattr__(name)  # type: ignore[misc]
-        if not is_dynamo_compiling():
-            self._torchweld_follow_class()
-        return getattr(self._torchweld_original, name)
+        if is_dynamo_compiling():
+            return getattr(self._torchweld_original, name)
+        self._torchweld_follow_class()
+        found = getattr(self._torchweld_original, name)
+        reach = self._torchweld_program
+        if generates(name) and type(found) is MethodType and isinstance(found.__self__, torch.nn.Module):
+            # A wrapper passes the look-up on to the model inside it.
+            inner = self._torchweld_generating()._torchweld_program.view_of(found.__self__)
+            return getattr(inner, name) if getattr(type(found.__self__), name, None) is found.__func__ else found
+        return reach.view_of(found) if type(reach) is _Reach else found
+
+    def _torchweld_generating(self) -> Any:
+        """The ``self`` of ``generate()``."""
+        program = self._torchweld_program
+        if is_dynamo_compiling():
+            return self
+        if isinstance(program, _Reach):
+            reach = program if program.kind is None else replace(program, generates=True)
+        else:
+            reach = _Reach(program, {})
+        view = reach.views[id(self._torchweld_original)] = _view(self._torchweld_original, reach)
+        object.__setattr__(view, "_torchweld_forward", self._torchweld_forward)
+        return view
 
     def _torchweld_follow_class(self) -> None:
         """A parametrization, or sharding, gives the original a new class."""
@@ -181,7 +202,8 @@ class WeldedModule:
             self._torchweld_original.__class__ = original_class(value)
             self._torchweld_follow_class()
         else:
-            setattr(self._torchweld_original, name, value)
+            is_a_view = isinstance(value, WeldedModule) and type(value._torchweld_program) is _Reach
+            setattr(self._torchweld_original, name, value._torchweld_original if is_a_view else value)
 
     def __delattr__(self, name: str) -> None:
         if name == "forward":
@@ -218,22 +240,68 @@ class WeldedModule:
 never_a_root_frame(WeldedModule.__call__)
 
 
+@dataclass(frozen=True)
+class _Reach:
+    """Stands for the program in a view: a compiled module whose submodules, when looked up, are views too.
+
+    Only ``generate()`` is given one. So an encoder that it calls directly is compiled, and no module is changed.
+    """
+
+    root: Program
+    views: dict[int, Any]
+    """One for each module, so that ``is`` gives what it gives in eager."""
+    kind: str | None = None
+    """The name of a submodule's class."""
+    generates: bool = False
+
+    @property
+    def settings(self) -> Settings:
+        return self.root.settings
+
+    def call(self, fn: Function, args: Args, kwargs: Kwargs) -> object:
+        root = self.root
+        program = root if self.kind is None else root.submodules.program_for(self.kind, self.generates)
+        return program.call(fn, args, kwargs)
+
+    def view_of(self, found: Any) -> Any:
+        """Anything else stands for itself: torch's own layers and containers, and what is compiled or scripted."""
+        kind = type(found)
+        if not issubclass(kind, torch.nn.Module) or kind.__module__.startswith("torch.") or program_of(found):
+            return found
+        if id(found) not in self.views:
+            is_worth_it = next(found.children(), None) is not None and compiled_call(found) is None
+            try:
+                self.views[id(found)] = (
+                    _view(found, _Reach(self.root, self.views, kind.__name__)) if is_worth_it else None
+                )
+            except TypeError:
+                # Its class allows no subclass.
+                self.views[id(found)] = None
+        view = self.views[id(found)]
+        return found if view is None else view
+
+
 def weld_module(module: torch.nn.Module, settings: Settings, earlier: Program | None = None) -> torch.nn.Module:
     """Pickles of compiled modules name this function."""
+    return _view(module, earlier or _new_program(type(module).__name__, settings))
+
+
+def _view(module: torch.nn.Module, program: Program | _Reach) -> Any:
     welded: Any = object.__new__(compiled_class(type(module), WeldedModule))
     object.__setattr__(welded, "__dict__", module.__dict__)
     object.__setattr__(welded, "_torchweld_original", module)
-    object.__setattr__(welded, _PROGRAM, earlier or _new_program(type(module).__name__, settings))
+    object.__setattr__(welded, _PROGRAM, program)
     object.__setattr__(welded, "_torchweld_forward", None)
     return welded
 
 
 def program_of(compiled: object) -> Program | None:
     if isinstance(compiled, WeldedModule):
-        return compiled._torchweld_program
+        own = compiled._torchweld_program
+        return own.root if isinstance(own, _Reach) else own
     if isinstance(compiled, torch.nn.Module):
-        own = getattr(compiled, "_compiled_call_impl", None) or vars(compiled).get("forward")
-        return program_of(own) or program_of(type(compiled))
+        call = getattr(compiled, "_compiled_call_impl", None) or vars(compiled).get("forward")
+        return program_of(call) or program_of(type(compiled))
     if isinstance(compiled, type):
         compiled = vars(compiled).get("__call__")
     program, _ = getattr(getattr(compiled, "__func__", compiled), "__dict__", {}).get(_PROGRAM, (None, None))

@@ -29,6 +29,7 @@ from torchweld.lifecycle.operators import compiled_share, modules_of
 from torchweld.lifecycle.referee import Referee
 from torchweld.lifecycle.regions import Regions
 from torchweld.lifecycle.states import RegionState, VariantState
+from torchweld.lifecycle.submodules import Submodules
 from torchweld.lifecycle.variants import TrackedVariant
 from torchweld.observe.streams import random_streams_kept
 from torchweld.plan.choices import CUDA_GRAPHS, FREEZING
@@ -88,6 +89,7 @@ class Program:
         """Set to let the program outlive its wrapper without being held."""
         self._forced: list[Program] = []
         """One for each backend that a stance has forced."""
+        self.submodules = Submodules(self, Program)
         self._on_reset = _ResetListener(_weakly(self._after_a_reset))
         self._start()
 
@@ -140,7 +142,8 @@ class Program:
                     self._regions.collect()
                     self._seconds_told = self._ledger.seconds
                     if is_done and not self._regions.under_way():
-                        return all(forced.wait(max(deadline - time.monotonic(), 0)) for forced in self._forced)
+                        others = [*self._forced, *self.submodules.programs.values()]
+                        return all(other.wait(max(deadline - time.monotonic(), 0)) for other in others)
                 finally:
                     Turn.lock.release()
             if time.monotonic() >= deadline:
@@ -322,7 +325,7 @@ class Program:
         variants = [variant for variant in self.variants() if variant.state is not VariantState.COMPILING]
         if variants and not any(variant.state.serves for variant in variants):
             unchecked.append("the whole call against eager, which the next call will bring")
-        notes = [*ledger.notes, *referee.slower.values()]
+        notes = [*ledger.notes, *referee.slower.values(), *self.submodules.notes()]
         if under_way:
             notes.append(f"still compiling in the background: {under_way}; eager answers their calls meanwhile")
         if ledger.loaded:

@@ -10,12 +10,15 @@ import torch
 from torch._dynamo import variables
 from torch._dynamo.variables.builder import SourcelessBuilder
 from torch._prims_common import infer_size
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from torchweld.host.dynamo.real_values import symbol_hints
 from torchweld.host.patching import patched
 
 _GRAD_MODES = (torch.no_grad, torch.enable_grad)
+_SAMPLING = ("binomial", "_sample_dirichlet", "_dirichlet_grad", "_standard_gamma_grad")
+_WITHOUT_FAKES = {getattr(torch.ops.aten, name).default for name in _SAMPLING}
 
 
 @contextmanager
@@ -23,6 +26,7 @@ def gaps_filled() -> Iterator[None]:
     with (
         patched(SourcelessBuilder, "create", _decorator),
         patched(ShapeEnv, "produce_guards_verbose", _size_guards),
+        patched(FakeTensorMode, "dispatch", _samplers),
         _fake_views_of_zeros(),
     ):
         yield
@@ -51,6 +55,18 @@ def _fake_views_of_zeros() -> Iterator[None]:
 
 def _zeros_of_size(zeros: torch.Tensor, sizes: Any, *strides: Any) -> torch.Tensor:
     return torch._efficientzerotensor(infer_size(sizes, zeros.numel()), dtype=zeros.dtype, device=zeros.device)
+
+
+def _samplers(dispatch: Any, mode: Any, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """These have no fake kernel. Each gives a contiguous tensor that is otherwise like its operands."""
+    if operator in _WITHOUT_FAKES:
+        tensors = [value for value in args if isinstance(value, torch.Tensor)]
+        first = tensors[0]
+        if all(
+            (other.shape, other.dtype, other.device) == (first.shape, first.dtype, first.device) for other in tensors
+        ):
+            return dispatch(mode, torch.ops.aten.new_empty.default, types, (first, first.shape), {})
+    return dispatch(mode, operator, types, args, kwargs)
 
 
 def _decorator(create: Any, tx: Any, value: Any, *rest: Any, **options: Any) -> Any:

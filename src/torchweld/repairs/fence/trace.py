@@ -17,6 +17,7 @@ from torchweld.host.dynamo.values import Value
 from torchweld.host.eager.modes import enclosing_checkpoints
 from torchweld.repairs.contract import Attempt, Repair, about_block
 from torchweld.repairs.fence.checkpoints import Checkpoints
+from torchweld.repairs.fence.depths import Depths
 
 _QUERIES = ("get_", "is_")
 
@@ -29,12 +30,17 @@ class Fence(Repair):
         self._is_recomputed = not attempt.request.is_whole_program and bool(enclosing_checkpoints()[0])
         self._latest_line: tuple[Frame, ...] = ()
         self._checkpoints = Checkpoints()
+        self._depths = Depths()
         self._has_gradients = torch.is_grad_enabled()
 
     def line(self, cursor: Cursor) -> None:
         if self._is_recomputed:
             self._require_no_recomputed_writes(cursor)
             self._latest_line = cursor.frames()
+
+    def relies_on(self, cursor: Cursor, expression: Any) -> None:
+        if not self.attempt.request.is_whole_program:
+            self._depths.relies_on(cursor, expression)
 
     def finish(self, cursor: Cursor) -> None:
         self._require_no_recomputed_writes(cursor)

@@ -1,5 +1,8 @@
 """An ``autograd.Function`` with rules that Dynamo refuses, or skips under ``torch.func``."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
 from torchweld.host.dynamo.cursor import Cursor
@@ -7,6 +10,13 @@ from torchweld.host.dynamo.cursor.special import functions
 from torchweld.host.dynamo.values import Value
 from torchweld.repairs.restructure.translations.closed_rules import closed_rules
 from torchweld.repairs.restructure.translations.translation import Translation
+
+_TRANSFORMS = [getattr(torch.func, name) for name in ("vmap", "grad", "grad_and_value", "jacrev", "jacfwd", "hessian")]
+
+
+def _as_a_function(apply: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo traces this; nothing runs it."""
+    return lambda *args, **kwargs: apply(*args, **kwargs)
 
 
 class CustomRules(Translation):
@@ -35,6 +45,15 @@ class CustomRules(Translation):
         self.record(cursor, "Dynamo cannot follow this Function's rules here", "has the backend trace them")
         given = [v.realize() if cursor.is_tensor(v) or cursor.is_symbol(v) else cursor.specialized(v) for v in args]
         return functions.apply_in_the_graph(cursor, cls, list(map(cursor.wrap, given)))
+
+    def call(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
+        """A transform asks its function for a name, which Dynamo's stand-in for ``apply`` lacks."""
+        function = cursor.peek(callee)
+        if not (
+            args and any(function is transform for transform in _TRANSFORMS) and cursor.name_of(args[0]) == "apply"
+        ):
+            return None
+        return cursor.call(callee, cursor.call(_as_a_function, args[0]), *args[1:], **kwargs)
 
     def attribute(self, cursor: Cursor, receiver: Value, name: str) -> Value | None:
         """What is saved for a jvp rule is read by nothing else."""
