@@ -19,6 +19,11 @@ class Policy:
     fewest_operators: int = 3
     """Below this, entering a region's graph costs more than it saves."""
 
+    # A training step as one graph
+    most_weights_in_a_step: int = 256
+    most_bytes_in_a_step: int = 64 << 20
+    """Of weights. A check holds several copies of them and of the optimizer's state."""
+
     # Checks
     first_check_again: int = 100
     """A variant is checked again on this call of its own, and at each tenfold."""

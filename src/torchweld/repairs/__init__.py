@@ -4,6 +4,7 @@ from torchweld.repairs.assume.trace import Assume
 from torchweld.repairs.configure.trace import STATIC_FOR_NOW, Configure
 from torchweld.repairs.contract import Repair
 from torchweld.repairs.defer.trace import Defer
+from torchweld.repairs.differentiate.trace import Differentiate
 from torchweld.repairs.fence.trace import Fence
 from torchweld.repairs.generalize.trace import Generalize
 from torchweld.repairs.hoist.trace import Hoist
@@ -13,6 +14,7 @@ from torchweld.repairs.seal.trace import Seal
 from torchweld.repairs.unwrap.trace import Unwrap
 
 REPAIRS: tuple[type[Repair], ...] = (
+    Differentiate,
     Configure,
     Defer,
     Unwrap,

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -18,6 +19,7 @@ from torchweld.observe.footprint import Footprint
 from torchweld.plan.entry import Entry, Site
 from torchweld.repairs.shared.like_sites import LikeSites
 from torchweld.repairs.shared.speculation import Speculation
+from torchweld.runtime.autograd.inner_backward import InnerBackward
 from torchweld.runtime.stages import Stage
 from torchweld.source.building import written_name
 from torchweld.source.definition import site_of
@@ -113,6 +115,8 @@ class Attempt:
     request: TraceRequest
     runs_only_once: bool
     """The graph may not be run for a trial: it communicates, or would not fit in memory uncompiled."""
+    may_split: bool = True
+    """False under ``fullgraph``, where a trace that stops is an error."""
 
     # For the search
     findings: dict[Entry, Finding] = field(default_factory=dict)
@@ -134,6 +138,7 @@ class Attempt:
     stages: list[Stage] = field(default_factory=list)
     speculation: Speculation = field(default_factory=Speculation)
     footprint: Footprint = field(default_factory=Footprint)
+    inner_backward: InnerBackward | None = None
     opaque_operators: int = 0
     """How many operators run inside ones that the compiler cannot see into."""
     if_wrong: Entry | None = None
@@ -244,6 +249,11 @@ class Repair(Listener):
     def propose(cls, obstacle: Obstacle) -> Iterator[Entry]:
         """Entries that may remove an obstacle, the best first."""
         yield from ()
+
+    @classmethod
+    def while_tracing(cls, request: TraceRequest) -> AbstractContextManager[None]:
+        """A change to Dynamo that no hook offers."""
+        return nullcontext()
 
     def replace_piece(self, cursor: Cursor, entry: Entry, piece: Callable[..., Any], inputs: list[Value]) -> Value:
         """Trace what stands in for the piece that ``entry`` cut out. May raise ``Declined``."""

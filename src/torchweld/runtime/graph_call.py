@@ -16,6 +16,7 @@ from torchweld.host.eager.modes import is_checkpoint_signal, save_modes, saves_e
 from torchweld.host.eager.tensors import plain_view, set_version, versions
 from torchweld.internal import Signal
 from torchweld.observe.journal import SavedTensor
+from torchweld.runtime.autograd.inner_backward import InnerBackward
 from torchweld.runtime.autograd.joined_backward import JoinedBackward
 from torchweld.runtime.calls import Function, Values
 from torchweld.runtime.misses import Failed, Miss
@@ -82,11 +83,14 @@ class GraphTrial(Protocol):
 
 
 class GraphCall:
-    def __init__(self, graph: GraphModule, inputs: Values, has_status: bool, tally: Tally) -> None:
+    def __init__(
+        self, graph: GraphModule, inputs: Values, has_status: bool, tally: Tally, inner: InnerBackward | None = None
+    ) -> None:
         """``has_status``: the graph's last output is not 0 if an assumption has failed."""
         self.graph = graph
         self._has_status = has_status
         self._tally = tally
+        self._inner = inner
         self._subclassed = [position for position, value in enumerate(inputs) if has_own_behaviour(value)]
         self._switches_modes = any(switches_state(node) for part in graphs_in(graph) for node in part.graph.nodes)
         self.novelty = Novelty(graph, inputs)
@@ -154,6 +158,11 @@ class GraphCall:
             others = [position for position in effects.written if position not in effects.staged.positions]
             return effects.staged.run(lambda given: self._with_writes_saved(run, given, others, graphs), inputs)
         return self._with_writes_saved(run, inputs, effects.written, graphs)
+
+    def call_with_inner_backward(self, *inputs: object) -> Values:
+        if self._inner is None or not self._inner.fits(inputs):
+            raise Unfit
+        return self._inner.with_histories(self.call(*inputs))
 
     def _must_run_plainly(self, inputs: Values) -> bool:
         """Whether only the uncompiled graph is right for these inputs. Raises ``Unfit`` where not even that is."""

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from types import CodeType
 
@@ -89,7 +90,8 @@ class Trace:
         self._begin()
 
     def _begin(self) -> None:
-        self._attempt = Attempt(self._request, runs_only_once=self._context.eager_is_too_large)
+        context = self._context
+        self._attempt = Attempt(self._request, context.eager_is_too_large, may_split=not context.fullgraph)
         self._handlers = ErrorHandlers()
         self._repairs = [repair(self._attempt) for repair in REPAIRS]
 
@@ -109,7 +111,10 @@ class Trace:
             return [*first, *self._repairs, Aliases(attempt), attempt.footprint, *watchers]
 
         try:
-            with random_streams_kept() as streams, self._context.backend.tracing(), self._budget.enforced():
+            with random_streams_kept() as streams, self._context.backend.tracing(), ExitStack() as stack:
+                stack.enter_context(self._budget.enforced())
+                for repair in REPAIRS:
+                    stack.enter_context(repair.while_tracing(self._request))
                 captured = tracer.trace(scope, listeners, real_values, self._compile, self._attempt.settings)
         except TraceFailure as failure:
             has_no_room = real_values.ran_out_of_memory or any(map(is_out_of_memory, chain(failure.error)))
@@ -162,7 +167,7 @@ class Trace:
         for repair in self._repairs:
             repair.prepare(graph)
         has_status = attempt.speculation.status is not None
-        call = GraphCall(graph, inputs, has_status, self._context.tally)
+        call = GraphCall(graph, inputs, has_status, self._context.tally, attempt.inner_backward)
         inputs = list(call.plain(inputs))
         operators = Counter(module_path(n) for n in graph.graph.nodes if n.args and torch.is_tensor(example_value(n)))
         may_fail = attempt.may_miss or has_status or graph_inputs.has_runtime_tests(graph)
@@ -191,7 +196,7 @@ class Trace:
             self._note_what_draws_cost(graph)
         call.counts = Counts(1, operators.total(), 0, attempt.opaque_operators, tuple(operators.items()))
         self._built = call, compiled
-        return call.call
+        return call.call if attempt.inner_backward is None else call.call_with_inner_backward
 
     def _note_what_draws_cost(self, graph: GraphModule) -> None:
         if graph_inputs.values_drawn(graph) >= POLICY.draws_worth_fusing:

@@ -1,0 +1,52 @@
+"""Tracing an optimizer as the Python object that it is.
+
+Dynamo's own stand-in runs ``_init_group`` for real, on the gradients from before the call, and traces the step as if
+it were ``capturable``, with its bias corrections in float32.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch._dynamo import guards, variables
+from torch._dynamo.variables.builder import VariableBuilder
+from torch.optim import Optimizer, optimizer
+
+from torchweld.host.dynamo.places import is_infrastructure
+from torchweld.host.dynamo.values import Value, unwrapped
+from torchweld.host.patching import patched
+
+READ_COUNTER = optimizer._get_value
+"""Eager's step reads its counters into Python floats with this. A traced step keeps the tensors."""
+
+
+def plain_optimizers(is_wanted: Callable[[Optimizer], bool]) -> AbstractContextManager[None]:
+    def wrap(original: Any, builder: Any, value: Any) -> Value:
+        if not (issubclass(type(value), Optimizer) and is_wanted(value)):
+            return original(builder, value)
+        for state in value.state.values():
+            for tensor in state.values() if isinstance(state, dict) else ():
+                # A CUDA graph may write only to inputs that stay where they are.
+                if isinstance(tensor, torch.Tensor) and not tensor.is_cpu:
+                    torch._dynamo.mark_static_address(tensor, guard=False)
+        builder.install_guards(guards.GuardBuilder.TYPE_MATCH)
+        plain = variables.UserDefinedObjectVariable(value, source=builder.source)
+        return builder.tx.output.side_effects.track_object_existing(value, plain)
+
+    return patched(VariableBuilder, "_wrap", wrap)
+
+
+def is_plain(value: Value) -> bool:
+    value = unwrapped(value)
+    return type(value) is variables.UserDefinedObjectVariable and issubclass(type(value.value), Optimizer)
+
+
+def kept_from_dynamo(method: object) -> Value | None:
+    """The function behind one of torch's own methods that it keeps Dynamo out of, though it can be traced."""
+    if type(method) is not FunctionType or method.__name__ not in ("zero_grad", "_init_group"):
+        return None
+    own = method.__dict__.get("__wrapped__")
+    is_torchs = type(own) is FunctionType and all(is_infrastructure(f.__code__.co_filename) for f in (method, own))
+    return variables.UserFunctionVariable(own) if is_torchs else None
