@@ -22,6 +22,7 @@ from torchweld.runtime.calls import Function, Values
 from torchweld.runtime.misses import Failed, Miss
 from torchweld.runtime.novelty import Novelty
 from torchweld.runtime.overlap import Overlap, is_hidden
+from torchweld.runtime.saved_together import SpareCopies
 from torchweld.runtime.staged_writes import StagedWrites
 from torchweld.runtime.written_rows import SavedParts, WrittenPart
 
@@ -71,6 +72,8 @@ class GraphEffects:
     backward: JoinedBackward | None = None
     parts: dict[int, list[WrittenPart]] = field(default_factory=dict)
     """The written inputs of which only some parts need saving. A graph with a backward has none."""
+    saves_together: bool = False
+    """All that it writes is small, plain and of fixed sizes, and no backward needs it."""
 
 
 class GraphTrial(Protocol):
@@ -91,6 +94,7 @@ class GraphCall:
         self._has_status = has_status
         self._tally = tally
         self._inner = inner
+        self._spare_copies = SpareCopies()
         self._subclassed = [position for position, value in enumerate(inputs) if has_own_behaviour(value)]
         self._switches_modes = any(switches_state(node) for part in graphs_in(graph) for node in part.graph.nodes)
         self.novelty = Novelty(graph, inputs)
@@ -154,6 +158,8 @@ class GraphCall:
             except Exception as error:
                 self._take_back(error, (), graphs)
                 raise
+        if effects.saves_together:
+            return self._with_writes_saved_together(run, inputs, graphs)
         if effects.staged is not None:
             others = [position for position in effects.written if position not in effects.staged.positions]
             return effects.staged.run(lambda given: self._with_writes_saved(run, given, others, graphs), inputs)
@@ -210,7 +216,18 @@ class GraphCall:
             saved[index].restore_version()
         return outputs
 
-    def _outputs(self, run: Function, inputs: Values, saved: Sequence[SavedTensor], graphs: int) -> Values:
+    def _with_writes_saved_together(self, run: Function, inputs: Values, graphs: int) -> Values:
+        written = [inputs[position] for position in self.effects.written]
+        saved = self._spare_copies.take(written)
+        try:
+            outputs = self._outputs(run, inputs, [saved], graphs)
+            for index in self.effects.unversioned:
+                saved.restore_version(index)
+            return outputs
+        finally:
+            self._spare_copies.give_back(saved)
+
+    def _outputs(self, run: Function, inputs: Values, saved: Sequence[Any], graphs: int) -> Values:
         """``graphs``: how many compiled graphs ``run`` executes."""
         backward = self.effects.backward
         restore_modes = save_modes() if self._switches_modes else None

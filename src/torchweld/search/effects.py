@@ -76,7 +76,10 @@ def effects_of(
             backward.obstacle = "it writes to an input that requires a gradient or shares memory"
         elif is_read and not is_repeatable:
             backward.obstacle = "it writes more of its inputs than is saved"
-    effects = GraphEffects(is_repeatable, draws, written, unversioned, repointed, overlap, staged, backward, parts)
+    is_simple = is_cheap and not (parts or staged or backward or is_entangled) and {*written} <= fixed_sizes(graph)
+    together = is_simple and len(written) > 1 and all(_is_saved_with_others(inputs[at]) for at in written)
+    about_writes = written, unversioned, repointed, overlap, staged
+    effects = GraphEffects(is_repeatable, draws, *about_writes, backward, parts, together)
     return effects, +run.operators
 
 
@@ -92,6 +95,11 @@ def _require_whole_gradients_for_hooks(graph: GraphModule, history: History) -> 
 
 def _bytes(tensor: torch.Tensor) -> int:
     return tensor.numel() * tensor.element_size()
+
+
+def _is_saved_with_others(tensor: torch.Tensor) -> bool:
+    """The guards hold all of this."""
+    return is_ordinary(tensor) and 0 not in tensor.stride() and not (tensor.is_inference() or tensor.is_quantized)
 
 
 def _is_worth_saving_in_parts(tensor: torch.Tensor) -> bool:

@@ -4,6 +4,7 @@ Dynamo's own stand-in runs ``_init_group`` for real, on the gradients from befor
 it were ``capturable``, with its bias corrections in float32.
 """
 
+import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import FunctionType
@@ -15,7 +16,7 @@ from torch._dynamo.variables.builder import VariableBuilder
 from torch.optim import Optimizer, optimizer
 
 from torchweld.host.dynamo.places import is_infrastructure
-from torchweld.host.dynamo.values import Value, unwrapped
+from torchweld.host.dynamo.values import Value, is_symbolic_float, is_tensor, unwrapped
 from torchweld.host.patching import patched
 
 READ_COUNTER = optimizer._get_value
@@ -36,6 +37,20 @@ def plain_optimizers(is_wanted: Callable[[Optimizer], bool]) -> AbstractContextM
         return builder.tx.output.side_effects.track_object_existing(value, plain)
 
     return patched(VariableBuilder, "_wrap", wrap)
+
+
+def symbolic_bases() -> AbstractContextManager[None]:
+    """``beta ** counter`` would make a tensor of ``beta`` by reading it, and so need a variant for each value."""
+
+    def call(original: Any, builtin: Any, tx: Any, args: Any, kwargs: Any) -> Value:
+        if builtin.fn is operator.pow and len(args) == 2 and is_tensor(args[1]):
+            base, exponent = (value.realize() for value in args)
+            if is_symbolic_float(base) and type(exponent) is variables.TensorVariable and exponent.dtype is torch.float64:
+                ones = variables.TorchInGraphFunctionVariable(torch.ones_like).call_function(tx, [exponent], {})
+                args = [original(variables.BuiltinVariable(operator.mul), tx, [ones, base], {}), exponent]
+        return original(builtin, tx, args, kwargs)
+
+    return patched(variables.BuiltinVariable, "call_function", call)
 
 
 def is_plain(value: Value) -> bool:

@@ -73,7 +73,7 @@ def with_tensor_factors(cursor: Cursor, callee: Value, args: list[Value], kwargs
         return None
     is_a_list = name.startswith(_FOREACH)
     columns = _columns(cursor, given) if is_a_list else [given]
-    if not columns or not all(_fits(cursor, column) for column in columns):
+    if not columns or not all(_fits(cursor, form, column) for column in columns):
         return None
     in_place = name.endswith("_")
     results = [cursor.call(_apply, form.compute, in_place, *column) for column in columns]
@@ -95,7 +95,7 @@ def _columns(cursor: Cursor, given: list[Value]) -> list[list[Value]]:
     return [list(column) for column in zip(*rows, strict=True)] if len(set(map(len, rows))) == 1 else []
 
 
-def _fits(cursor: Cursor, column: list[Value]) -> bool:
+def _fits(cursor: Cursor, form: _Form, column: list[Value]) -> bool:
     *operands, number = (value.realize() for value in column)
     if not all(cursor.kind(operand) == "tensor" for operand in operands):
         return False
@@ -104,7 +104,9 @@ def _fits(cursor: Cursor, column: list[Value]) -> bool:
     if not (is_alike and base.is_floating_point()) or torch.is_grad_enabled():
         return False
     if cursor.kind(number) == "tensor":
-        return bool(others) and not cursor.example(number).dim() and cursor.example(number).is_floating_point()
+        # The others take a tensor as it is.
+        is_read = form.keyword in ("alpha", "value")
+        return is_read and not cursor.example(number).dim() and cursor.example(number).is_floating_point()
     return is_symbolic_float(number) and not cursor.comes_from_data(number)
 
 

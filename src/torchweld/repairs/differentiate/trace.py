@@ -1,8 +1,8 @@
 """differentiate while tracing: the parts of a training step, and the end of a graph that holds one."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
-import torch
 from torch.fx import GraphModule, Node
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -38,12 +38,17 @@ class Differentiate(Repair):
         return (cls.name, None) not in request.memory.refused and can("tracing autograd calls")
 
     @classmethod
-    def while_tracing(cls, request: TraceRequest) -> AbstractContextManager[None]:
+    @contextmanager
+    def while_tracing(cls, request: TraceRequest) -> Iterator[None]:
         def is_wanted(optimizer: Optimizer) -> bool:
             groups = vars(optimizer).get("param_groups", ())
-            return cls._may_act(request) and backward.is_small(weight for group in groups for weight in group["params"])
+            return backward.is_small(weight for group in groups for weight in group["params"])
 
-        return optimizers.plain_optimizers(is_wanted)
+        with ExitStack() as stack:
+            if cls._may_act(request):
+                stack.enter_context(optimizers.plain_optimizers(is_wanted))
+                stack.enter_context(optimizers.symbolic_bases())
+            yield
 
     def attribute(self, cursor: Cursor, receiver: Value, name: str) -> None:
         self._is_watched |= name in _WATCHERS and cursor.is_tensor(receiver)
