@@ -19,6 +19,7 @@ from torchweld.host.dynamo.places import is_infrastructure
 from torchweld.host.dynamo.values import Value, is_symbolic_float, is_tensor, unwrapped
 from torchweld.host.patching import patched
 
+NORMS = torch._foreach_norm
 READ_COUNTER = optimizer._get_value
 """Eager's step reads its counters into Python floats with this. A traced step keeps the tensors."""
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+import torch
 from torch.fx import GraphModule, Node
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -15,7 +16,7 @@ from torchweld.host.dynamo.values import Value
 from torchweld.host.requirements import can
 from torchweld.plan.entry import Entry
 from torchweld.repairs.contract import Attempt, Repair, TraceRequest, in_backward, where
-from torchweld.repairs.differentiate import backward, outputs, scalars
+from torchweld.repairs.differentiate import backward, corrections, outputs, scalars
 from torchweld.runtime.autograd.inner_backward import InnerBackward
 
 _WATCHERS = ("register_hook", "retain_grad", "register_post_accumulate_grad_hook", "grad_fn")
@@ -69,6 +70,8 @@ class Differentiate(Repair):
         is_a_schedule = receiver is not None and issubclass(cursor.type_of(receiver), LRScheduler)
         if is_a_schedule and cursor.name_of(callee) == "step" and self.attempt.may_split:
             raise Declined("a scheduler counts in Python, and computes new numbers for each step")
+        if function is optimizers.NORMS and len(args) == 2 and not kwargs:
+            return _separate_norms(cursor, *args)
         return scalars.with_tensor_factors(cursor, callee, args, kwargs)
 
     def _backward(self, cursor: Cursor, given: dict[str, Value]) -> Value | None:
@@ -88,6 +91,8 @@ class Differentiate(Repair):
             gradients.take_charge_of_outputs(cursor)
 
     def prepare(self, graph: GraphModule) -> None:
+        if self._has_an_optimizer:
+            corrections.compute_once(graph)
         if self._entry is None:
             return
         if why := outputs.why_history_lives_on(graph):
@@ -95,3 +100,11 @@ class Differentiate(Repair):
         inputs = graph.graph.find_nodes(op="placeholder")
         leaves = [position for position, node in enumerate(inputs) if node in self._leaves]
         self.attempt.inner_backward = InnerBackward(leaves, outputs.cut_histories(graph))
+
+
+def _separate_norms(cursor: Cursor, tensors: Value, order: Value) -> Value | None:
+    """On a CPU that is how eager computes them, and Inductor can fuse only these."""
+    parts = cursor.tensors_in(tensors)
+    if not parts or not all(cursor.example(part).is_cpu for part in parts):
+        return None
+    return cursor.wrap(tuple(cursor.call(torch.linalg.vector_norm, part, order) for part in parts))

@@ -1,6 +1,5 @@
 """A graph that holds its own backward: when autograd has nothing to add to it, and what its outputs then are."""
 
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -64,9 +63,10 @@ class InnerBackward:
     def with_histories(self, outputs: Values) -> Values:
         if not self._spent:
             return outputs
+        if not torch.is_grad_enabled():
+            with torch.enable_grad():
+                return self.with_histories(outputs)
         outputs = list(outputs)
-        apply: Callable[..., torch.Tensor] = Spent.apply
-        with torch.enable_grad():
-            for position, error in self._spent.items():
-                outputs[position] = apply(self._anchor, [outputs[position]], error)
+        for position, error in self._spent.items():
+            outputs[position] = Spent.apply(self._anchor, [outputs[position]], error)
         return outputs
