@@ -11,8 +11,9 @@ from types import FunctionType
 from typing import Any
 
 import torch
-from torch._dynamo import guards, variables
+from torch._dynamo import guards, trace_rules, variables
 from torch._dynamo.variables.builder import VariableBuilder
+from torch.amp import grad_scaler
 from torch.optim import Optimizer, optimizer
 
 from torchweld.host.dynamo.places import is_infrastructure
@@ -20,6 +21,8 @@ from torchweld.host.dynamo.values import Value, is_symbolic_float, is_tensor, un
 from torchweld.host.patching import patched
 
 NORMS = torch._foreach_norm
+UNSCALE = torch._amp_foreach_non_finite_check_and_unscale_
+UPDATE_SCALE = torch._amp_update_scale_
 READ_COUNTER = optimizer._get_value
 """Eager's step reads its counters into Python floats with this. A traced step keeps the tensors."""
 
@@ -52,6 +55,14 @@ def symbolic_bases() -> AbstractContextManager[None]:
         return original(builtin, tx, args, kwargs)
 
     return patched(variables.BuiltinVariable, "call_function", call)
+
+
+def traced_scalers() -> AbstractContextManager[None]:
+    def check(original: Any, file: Any, *rest: Any, **options: Any) -> Any:
+        result = original(file, *rest, **options)
+        return type(result)(False, "inlined by torchweld") if file == grad_scaler.__file__ else result
+
+    return patched(trace_rules, "check_file", check)
 
 
 def is_plain(value: Value) -> bool:

@@ -39,6 +39,9 @@ class RealValues:
         self._autocast = active_autocast()
         self._inference = torch.is_inference_mode_enabled()
         self._streams = current_streams()
+        self._grad_mode = torch.is_grad_enabled()
+        self._keeps_history = False
+        """Only a graph that takes gradients is run with autograd."""
         self.ran_out_of_memory = False
 
     def run(self, work: Callable[[], Result]) -> Result:
@@ -111,7 +114,7 @@ class RealValues:
     def _open(self) -> None:
         enter = self._scope.enter_context
         enter(torch.inference_mode(self._inference))
-        enter(torch.no_grad())
+        enter(torch.set_grad_enabled(self._keeps_history and self._grad_mode))
         for device, dtype in self._autocast:
             enter(torch.autocast(device, dtype, cache_enabled=False))
         for module, stream in self._streams:
@@ -121,6 +124,9 @@ class RealValues:
     def _advance(self, output: Any) -> None:
         self.before_running()
         tracers = list(output.tracers)
+        if not self._keeps_history and tracers[0].graph.find_nodes(op="call_function", target=torch.autograd.grad):
+            self.close()
+            self._keeps_history = True
 
         def run_new_nodes() -> None:
             for tracer in tracers:
@@ -156,7 +162,8 @@ class RealValues:
             example = argument.example
             if isinstance(example, torch.Tensor):
                 self._journal.watch(example)
-                return example
+                # The history and the hooks of the program's own tensor must stay out of it.
+                return example.detach().requires_grad_() if self._keeps_history and example.requires_grad else example
         elif id(example) in self._by_fake:
             return self._by_fake[id(example)][1]
         known = {**symbol_hints(output.shape_env), **self._symbols}

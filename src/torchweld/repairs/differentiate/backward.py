@@ -97,8 +97,7 @@ def _why_not_static(nodes: Iterable[Node]) -> str | None:
         if is_higher_order(node) and operator_name(node) != "autograd_function_apply":
             return "the graph holds a checkpoint, a hook, a branch or a loop"
         if node.op == "call_function" and str(node.target).startswith("torchweld"):
-            if getattr(node.meta.get("example_value"), "requires_grad", True):
-                return "the graph holds a sealed piece"
+            return "the graph holds a sealed piece"
     return None
 
 

@@ -4,11 +4,14 @@ import torch
 from torch.fx import GraphModule, Node
 
 from torchweld.host.dynamo.cursor.special.gradients import error_of_a_backward
+from torchweld.host.dynamo.graph_inputs import has_opaque_operators
 from torchweld.host.dynamo.graphs import example_value
 from torchweld.host.dynamo.values import is_written
 
 
-def why_history_lives_on(graph: GraphModule) -> str | None:
+def why_not_whole(graph: GraphModule) -> str | None:
+    if has_opaque_operators(graph):
+        return "a sealed piece would find the gradients from before the call"
     given = (example_value(node) for node in graph.graph.find_nodes(op="placeholder"))
     if any(isinstance(fake, torch.Tensor) and is_written(fake) and not fake.is_leaf for fake in given):
         return "a tensor from before the call gains a history"

@@ -1,7 +1,8 @@
 """differentiate while tracing: the parts of a training step, and the end of a graph that holds one."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -12,14 +13,21 @@ from torchweld.causes import Cause
 from torchweld.host.dynamo import optimizers
 from torchweld.host.dynamo.cursor import Cursor, Declined, Extent
 from torchweld.host.dynamo.cursor.special import gradients
+from torchweld.host.dynamo.gradient_slots import one_gradient_for_each_tensor
+from torchweld.host.dynamo.places import Frame
 from torchweld.host.dynamo.values import Value
 from torchweld.host.requirements import can
-from torchweld.plan.entry import Entry
+from torchweld.plan.entry import Entry, Site
 from torchweld.repairs.contract import Attempt, Repair, TraceRequest, in_backward, where
-from torchweld.repairs.differentiate import backward, corrections, outputs, scalars
+from torchweld.repairs.differentiate import backward, corrections, outputs, scalars, scaling
 from torchweld.runtime.autograd.inner_backward import InnerBackward
 
-_WATCHERS = ("register_hook", "retain_grad", "register_post_accumulate_grad_hook", "grad_fn")
+_WATCHERS = ("register_hook", "retain_grad", "register_post_accumulate_grad_hook")
+_SCALING: dict[int, Callable[..., Any]] = {
+    id(optimizers.UNSCALE): scaling.unscale,
+    id(optimizers.UPDATE_SCALE): scaling.update_scale,
+}
+_ACTION = "computes the gradients inside the graph"
 
 
 class Differentiate(Repair):
@@ -27,33 +35,36 @@ class Differentiate(Repair):
 
     def __init__(self, attempt: Attempt) -> None:
         super().__init__(attempt)
-        self._is_on = self._may_act(attempt.request)
+        self._is_on = _may_act(attempt.request)
         self._entry: Entry | None = None
         """Set once the graph holds a backward."""
         self._leaves: set[Node] = set()
-        self._has_an_optimizer = False
+        self._optimizers: set[int] = set()
+        """The ids of those that are traced as plain objects."""
+        self._touched: set[int] = set()
         self._is_watched = False
-
-    @classmethod
-    def _may_act(cls, request: TraceRequest) -> bool:
-        return (cls.name, None) not in request.memory.refused and can("tracing autograd calls")
+        """The call has asked autograd to tell it of a gradient."""
+        self._latest_grad: tuple[Frame | None, Site | None] | None = None
 
     @classmethod
     @contextmanager
     def while_tracing(cls, request: TraceRequest) -> Iterator[None]:
-        def is_wanted(optimizer: Optimizer) -> bool:
-            groups = vars(optimizer).get("param_groups", ())
-            return backward.is_small(weight for group in groups for weight in group["params"])
-
         with ExitStack() as stack:
-            if cls._may_act(request):
-                stack.enter_context(optimizers.plain_optimizers(is_wanted))
+            if _may_act(request):
+                stack.enter_context(one_gradient_for_each_tensor())
+                stack.enter_context(optimizers.plain_optimizers(_is_small))
                 stack.enter_context(optimizers.symbolic_bases())
+                stack.enter_context(optimizers.traced_scalers())
             yield
 
     def attribute(self, cursor: Cursor, receiver: Value, name: str) -> None:
-        self._is_watched |= name in _WATCHERS and cursor.is_tensor(receiver)
-        self._has_an_optimizer |= name == "param_groups" and optimizers.is_plain(receiver.realize())
+        if (name in _WATCHERS or name == "grad_fn") and cursor.kind(receiver) == "tensor":
+            self._is_watched |= name in _WATCHERS or cursor.example(receiver).grad_fn is not None
+        elif name in ("param_groups", "state") and _is_a_plain_optimizer(cursor, receiver):
+            self._optimizers.add(key := id(cursor.peek(receiver)))
+            if name == "state" and key not in self._touched:
+                self._touched.add(key)
+                cursor.call(_touch_weights, receiver)
 
     def call(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
         if not self._is_on:
@@ -61,45 +72,71 @@ class Differentiate(Repair):
         if (given := backward.arguments_of(cursor, callee, args, kwargs)) is not None:
             return self._backward(cursor, given)
         function, receiver = cursor.peek(callee), cursor.receiver(callee)
+        if function is torch.autograd.grad:
+            self._latest_grad = where(cursor)
         if receiver is not None and optimizers.is_plain(receiver) and (own := optimizers.kept_from_dynamo(function)):
             return cursor.call(own, receiver, *args, **kwargs)
-        if not (self._has_an_optimizer or self._entry):
-            return None
-        if function is optimizers.READ_COUNTER and self._has_an_optimizer and cursor.is_tensor(args[0]):
+        if id(function) in _SCALING:
+            if function is optimizers.UNSCALE and not self._optimizers:
+                raise Declined("the gradients are too many or too large for a graph to pay", Cause.UNSUPPORTED_OP)
+            return cursor.call(_SCALING[id(function)], *args, **kwargs)
+        return self._in_a_step(cursor, callee, args, kwargs) if self._optimizers or self._entry else None
+
+    def _in_a_step(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
+        function, receiver = cursor.peek(callee), cursor.receiver(callee)
+        if function is optimizers.READ_COUNTER and self._optimizers and cursor.is_tensor(args[0]):
             return cursor.method(args[0], "double")
-        is_a_schedule = receiver is not None and issubclass(cursor.type_of(receiver), LRScheduler)
-        if is_a_schedule and cursor.name_of(callee) == "step" and self.attempt.may_split:
-            raise Declined("a scheduler counts in Python, and computes new numbers for each step")
         if function is optimizers.NORMS and len(args) == 2 and not kwargs:
             return _separate_norms(cursor, *args)
+        is_a_step = receiver is not None and cursor.name_of(callee) == "step"
+        if is_a_step and issubclass(cursor.type_of(receiver), LRScheduler) and self.attempt.may_split:
+            raise Declined("a scheduler counts in Python, and computes new numbers for each step")
         return scalars.with_tensor_factors(cursor, callee, args, kwargs)
 
     def _backward(self, cursor: Cursor, given: dict[str, Value]) -> Value | None:
         if cursor.in_subgraph or in_backward(cursor) or self.attempt.loops or self._is_watched:
             return None
         self._leaves.update(backward.trace_backward(cursor, given))
-        self._record(cursor, "backward() is called", "computes the gradients inside the graph")
+        self._record(*where(cursor), "backward() is called")
         return cursor.wrap(None)
 
-    def _record(self, cursor: Cursor, message: str, action: str) -> None:
-        frame, site = where(cursor)
+    def _record(self, frame: Frame | None, site: Site | None, message: str) -> None:
         self._entry = Entry.of(self.name, Cause.UNSUPPORTED_OP, site)
-        self.attempt.record(self._entry, frame, message, action)
+        self.attempt.record(self._entry, frame, message, _ACTION)
 
     def finish(self, cursor: Cursor) -> None:
+        if self._entry is None and self._latest_grad and gradients.returns_a_freed_history(cursor):
+            self._record(*self._latest_grad, "a result's history is used up by torch.autograd.grad")
         if self._entry is not None:
             gradients.take_charge_of_outputs(cursor)
 
     def prepare(self, graph: GraphModule) -> None:
-        if self._has_an_optimizer:
+        if self._optimizers:
             corrections.compute_once(graph)
         if self._entry is None:
             return
-        if why := outputs.why_history_lives_on(graph):
+        if why := outputs.why_not_whole(graph):
             raise self.attempt.decline(self._entry, why, Extent.REGION)
         inputs = graph.graph.find_nodes(op="placeholder")
         leaves = [position for position, node in enumerate(inputs) if node in self._leaves]
         self.attempt.inner_backward = InnerBackward(leaves, outputs.cut_histories(graph))
+
+
+def _may_act(request: TraceRequest) -> bool:
+    return (Differentiate.name, None) not in request.memory.refused and can("tracing autograd calls")
+
+
+def _is_small(optimizer: Optimizer) -> bool:
+    return backward.is_small(weight for group in vars(optimizer).get("param_groups", ()) for weight in group["params"])
+
+
+def _is_a_plain_optimizer(cursor: Cursor, value: Value) -> bool:
+    return issubclass(type(cursor.peek(value)), Optimizer) and optimizers.is_plain(value.realize())
+
+
+def _touch_weights(optimizer: Optimizer) -> list[torch.dtype]:
+    """Traced. Of a weight that Dynamo first meets as a key of the state, it would guard even ``.grad`` by its id."""
+    return [weight.dtype for group in optimizer.param_groups for weight in group["params"]]
 
 
 def _separate_norms(cursor: Cursor, tensors: Value, order: Value) -> Value | None:

@@ -45,9 +45,12 @@ def trace_grad(cursor: Cursor, roots: list[Value], leaves: list[Value], seeds: l
     return list(cursor.items(wrap_fx_proxy(cursor._tx, call)))
 
 
-def has_freed_history(cursor: Cursor) -> bool:
-    """By a ``torch.autograd.grad`` that Dynamo has traced."""
-    return bool(cursor._output.autograd_grad_consumed_grad_fns)
+def returns_a_freed_history(cursor: Cursor) -> bool:
+    """At the end of a trace in which Dynamo has traced a ``torch.autograd.grad``."""
+    if not cursor._output.autograd_grad_consumed_grad_fns:
+        return False
+    lasting = (value for value in cursor.lasting_values().values() if type(value) is variables.TensorVariable)
+    return any(error_of_a_backward(cursor.example(value)) for value in lasting)
 
 
 def take_charge_of_outputs(cursor: Cursor) -> None:
