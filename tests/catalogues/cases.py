@@ -76,10 +76,12 @@ def _tensors(tree):
 def optimizer_cases(samples_each):
     for info in optim_db:
         for number, sample in _spread(info.optim_inputs_func(device="cpu", dtype=torch.float32), samples_each):
-            yield Case(f"optim.{info.name}, sample {number}", partial(_build_optimizer, info, sample.kwargs))
+            for part, is_whole in (("alone", False), ("in a whole step", True)):
+                name = f"optim.{info.name}, sample {number}, {part}"
+                yield Case(name, partial(_build_optimizer, info, sample.kwargs, is_whole))
 
 
-def _build_optimizer(info, options):
+def _build_optimizer(info, options, is_whole):
     parameters = [torch.nn.Parameter(torch.randn(shape)) for shape in ((4, 3), (3, 2))]
     optimizer = info.optim_cls(parameters, **copy.deepcopy(options))
     inputs = torch.randn(8, 4)
@@ -94,10 +96,12 @@ def _build_optimizer(info, options):
         return loss
 
     def step():
+        if is_whole and not info.step_requires_closure:
+            closure()
         return optimizer.step(closure) if info.step_requires_closure else optimizer.step()
 
     def call(entry, number):
-        if not info.step_requires_closure:
+        if not (is_whole or info.step_requires_closure):
             closure()
         return {
             "result": entry(),

@@ -5,8 +5,8 @@ it were ``capturable``, with its bias corrections in float32.
 """
 
 import operator
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from types import FunctionType
 from typing import Any
 
@@ -57,12 +57,20 @@ def symbolic_bases() -> AbstractContextManager[None]:
     return patched(variables.BuiltinVariable, "call_function", call)
 
 
-def traced_scalers() -> AbstractContextManager[None]:
+@contextmanager
+def traced_scalers() -> Iterator[None]:
+    """Dynamo skips ``GradScaler``'s file, and takes the function that starts its notes for an operator."""
+
+    def look_up(original: Any, found: object, *rest: Any, **options: Any) -> Any:
+        is_for_notes = found is grad_scaler._refresh_per_optimizer_state
+        return variables.UserFunctionVariable if is_for_notes else original(found, *rest, **options)
+
     def check(original: Any, file: Any, *rest: Any, **options: Any) -> Any:
         result = original(file, *rest, **options)
         return type(result)(False, "inlined by torchweld") if file == grad_scaler.__file__ else result
 
-    return patched(trace_rules, "check_file", check)
+    with patched(trace_rules, "check_file", check), patched(trace_rules, "lookup", look_up):
+        yield
 
 
 def is_plain(value: Value) -> bool:

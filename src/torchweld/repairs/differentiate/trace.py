@@ -21,6 +21,7 @@ from torchweld.plan.entry import Entry, Site
 from torchweld.repairs.contract import Attempt, Repair, TraceRequest, in_backward, where
 from torchweld.repairs.differentiate import backward, corrections, outputs, scalars, scaling
 from torchweld.runtime.autograd.inner_backward import InnerBackward
+from torchweld.runtime.stages import Lookup
 
 _WATCHERS = ("register_hook", "retain_grad", "register_post_accumulate_grad_hook")
 _SCALING: dict[int, Callable[..., Any]] = {
@@ -76,11 +77,19 @@ class Differentiate(Repair):
             self._latest_grad = where(cursor)
         if receiver is not None and optimizers.is_plain(receiver) and (own := optimizers.kept_from_dynamo(function)):
             return cursor.call(own, receiver, *args, **kwargs)
+        if function is id and len(args) == 1 and _is_a_plain_optimizer(cursor, args[0]):
+            return self._id_of(cursor, args[0])
         if id(function) in _SCALING:
             if function is optimizers.UNSCALE and not self._optimizers:
                 raise Declined("the gradients are too many or too large for a graph to pay", Cause.UNSUPPORTED_OP)
             return cursor.call(_SCALING[id(function)], *args, **kwargs)
         return self._in_a_step(cursor, callee, args, kwargs) if self._optimizers or self._entry else None
+
+    def _id_of(self, cursor: Cursor, optimizer: Value) -> Value:
+        """A scaler keeps its notes by this. Dynamo's own stand-in for an id finds nothing in a dict."""
+        find = cursor.recipe(optimizer)
+        self.attempt.stages.append(Lookup(lambda scope: id(find(scope))))
+        return cursor.wrap(cursor.specialized(cursor.prepared_input(id(cursor.peek(optimizer)))))
 
     def _in_a_step(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
         function, receiver = cursor.peek(callee), cursor.receiver(callee)
