@@ -57,7 +57,9 @@ def measure(name: str) -> float:
     """Prints a row, and gives the speed over the better of eager and ``torch.compile``."""
     torch.compiler.reset()
     compilers = {"eager": lambda step: step, "torchweld": torchweld.compile, "torch.compile": torch.compile}
-    trainers = {tool: Trainer(WORKLOADS[name], compiler) for tool, compiler in compilers.items() if tool != "torch.compile"}
+    trainers = {
+        tool: Trainer(WORKLOADS[name], compiler) for tool, compiler in compilers.items() if tool != "torch.compile"
+    }
     try:
         trainers["torch.compile"] = Trainer(WORKLOADS[name], torch.compile)
     except RuntimeError as error:
@@ -69,8 +71,17 @@ def measure(name: str) -> float:
     ours, eager = trainers["torchweld"], trainers["eager"]
     (summary,) = torchweld.report(ours.step).to_dict()["programs"]
     distances = _distance(ours.losses, eager.losses), _distance(ours.weights, eager.weights)
-    warm_up = " and ".join(f"{trainers[tool].seconds:.0f}" for tool in ("torchweld", "torch.compile") if tool in trainers)
-    row = f"`{name}`", summary["graphs_per_call"], over["eager"], over.get("torch.compile", "raises"), *distances, warm_up
+    warm_up = " and ".join(
+        f"{trainers[tool].seconds:.0f}" for tool in ("torchweld", "torch.compile") if tool in trainers
+    )
+    row = (
+        f"`{name}`",
+        summary["graphs_per_call"],
+        over["eager"],
+        over.get("torch.compile", "raises"),
+        *distances,
+        warm_up,
+    )
     print("|", " | ".join(map(str, row)), "|", flush=True)
     if "by hand" in over:
         print(f"Over the same step as one graph by hand: {over['by hand']}", flush=True)

@@ -181,6 +181,19 @@ def advances_an_iterator():
     return program
 
 
+def descends(hook=None):
+    weight = nn.Parameter(torch.randn(4, 4))
+    if hook is not None:
+        weight.register_hook(hook)
+
+    def program(x):
+        with torch.enable_grad():
+            body(x.detach() @ weight).mean().backward()
+        return body(x) + weight.grad.sum(0)
+
+    return program
+
+
 @dataclass
 class Law:
     answers: Callable
@@ -210,6 +223,9 @@ LAWS = {
     "seal": Law(lambda: lambda x: body(native_copy(body(x))), lambda: lambda x: body(x) + native_with_state(x)),
     "fence": Law(advances_an_iterator, lambda: body),
 }
+NEWER = {"differentiate": Law(descends, lambda: descends(torch.neg))}
+if torch.__version__ >= "2.13":
+    LAWS = NEWER | LAWS
 
 
 def native_with_state(x):
@@ -230,7 +246,7 @@ each_repair = pytest.mark.parametrize("name", LAWS)
 
 
 def test_every_repair_has_its_laws():
-    assert {repair.name for repair in REPAIRS} == set(LAWS)
+    assert {repair.name for repair in REPAIRS} == {*LAWS, *NEWER}
 
 
 @each_repair

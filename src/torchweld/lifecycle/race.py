@@ -18,6 +18,7 @@ from torchweld.host.eager.devices import devices_of, is_capturing, is_half_empty
 from torchweld.host.eager.modes import after_backward, saves_elsewhere
 from torchweld.host.eager.tensors import flatten, plain_tensors
 from torchweld.policy import POLICY
+from torchweld.runtime.autograd.inner_backward import is_spent
 from torchweld.runtime.calls import Args, Kwargs
 
 
@@ -74,13 +75,14 @@ def is_harmless(backend: Backend, kind: CallKind) -> bool:
 def _backward_nodes(result: object) -> set[Node] | None:
     """None for a result that cannot be looked into, whose backward may be still to come."""
     try:
-        tensors = [leaf for leaf in flatten(result)[0] if isinstance(leaf, torch.Tensor)]
+        leaves = flatten(result)[0]
+        tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         # Even asking for ``grad_fn`` raises, of some views whose base has been written since.
         with plain_tensors():
             nodes = {tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None}
     except Exception:
         return None
-    return nodes if tensors or result is None else None
+    return nodes if tensors or all(leaf is None or type(leaf) in (int, float) for leaf in leaves) else None
 
 
 class Timing(NamedTuple):
@@ -118,6 +120,7 @@ class Race:
         self._pairs_by_group: Counter[Hashable] = Counter()
         self._turn: _OpenTurn | None = None
         self._calls = 0
+        self._holds_its_backward = False
         self.pairs: list[Pair] = []
 
     def run(self, kind: CallKind | None, eager: Callable[[], object], compiled: Callable[[], object]) -> object:
@@ -129,6 +132,9 @@ class Race:
         result = compiled() if turn.rival is None else eager()
         turn.seconds.append(self._clock() - start)
         nodes = _backward_nodes(result) if kind.has_gradients else set()
+        self._holds_its_backward |= bool(nodes and all(map(is_spent, nodes)))
+        if nodes and self._holds_its_backward:
+            nodes = set()
         if nodes:
             self._await_backward(turn, nodes)
         elif nodes is not None and turn is not self._turn:

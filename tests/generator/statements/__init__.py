@@ -1,6 +1,6 @@
 """The statements that programs are made of, a module for each kind."""
 
-from generator.statements import autograd, blocks, hoisting, memory, numbers, output, seals, surroundings, trials
+from generator.statements import autograd, blocks, hoisting, memory, numbers, output, seals, steps, surroundings, trials
 
 KINDS = {
     "branches": numbers.BRANCHES,
@@ -11,6 +11,7 @@ KINDS = {
     "seals": seals.STATEMENTS,
     "output": output.STATEMENTS,
     "autograd": autograd.STATEMENTS,
+    "steps": steps.STATEMENTS,
     "memory": memory.STATEMENTS,
     "surroundings": surroundings.STATEMENTS,
 }

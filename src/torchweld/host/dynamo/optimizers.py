@@ -49,7 +49,11 @@ def symbolic_bases() -> AbstractContextManager[None]:
     def call(original: Any, builtin: Any, tx: Any, args: Any, kwargs: Any) -> Value:
         if builtin.fn is operator.pow and len(args) == 2 and is_tensor(args[1]):
             base, exponent = (value.realize() for value in args)
-            if is_symbolic_float(base) and type(exponent) is variables.TensorVariable and exponent.dtype is torch.float64:
+            if (
+                is_symbolic_float(base)
+                and type(exponent) is variables.TensorVariable
+                and exponent.dtype is torch.float64
+            ):
                 ones = variables.TorchInGraphFunctionVariable(torch.ones_like).call_function(tx, [exponent], {})
                 args = [original(variables.BuiltinVariable(operator.mul), tx, [ones, base], {}), exponent]
         return original(builtin, tx, args, kwargs)

@@ -12,6 +12,7 @@ from torchweld.host.dynamo.cursor.special.gradients import Leaf
 from torchweld.host.dynamo.graphs import is_higher_order, operator_name
 from torchweld.host.dynamo.values import Value
 from torchweld.policy import POLICY
+from torchweld.repairs.differentiate.outputs import is_sealed, takes_gradients
 from torchweld.runtime.autograd.inner_backward import is_awaited, why_autograd_is_needed
 
 _OF_THE_METHOD = ("tensors", "gradient", "retain_graph", "create_graph", "inputs")
@@ -93,10 +94,10 @@ def _chosen(cursor: Cursor, inputs: Value, reached: list[Leaf]) -> list[Leaf]:
 
 def _why_not_static(nodes: Iterable[Node]) -> str | None:
     """Which leaves get a gradient must be the same on every call."""
-    for node in nodes:
+    for node in filter(takes_gradients, nodes):
         if is_higher_order(node) and operator_name(node) != "autograd_function_apply":
             return "the graph holds a checkpoint, a hook, a branch or a loop"
-        if node.op == "call_function" and str(node.target).startswith("torchweld"):
+        if is_sealed(node):
             return "the graph holds a sealed piece"
     return None
 

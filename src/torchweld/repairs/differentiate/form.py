@@ -2,4 +2,6 @@
 
 from torchweld.repairs.shared.forms import Form
 
-FORM = Form(why_none="plain torch.compile ends its graph at backward(); compile the model and the optimizer's step apart")
+FORM = Form(
+    why_none="plain torch.compile ends its graph at backward(); compile the model and the optimizer's step apart"
+)

@@ -4,13 +4,23 @@ import torch
 from torch.fx import GraphModule, Node
 
 from torchweld.host.dynamo.cursor.special.gradients import error_of_a_backward
-from torchweld.host.dynamo.graph_inputs import has_opaque_operators
-from torchweld.host.dynamo.graphs import example_value
+from torchweld.host.dynamo.graphs import example_value, graphs_in
 from torchweld.host.dynamo.values import is_written
+from torchweld.host.eager.tensors import flatten
+
+
+def is_sealed(node: Node) -> bool:
+    return node.op == "call_function" and str(node.target).startswith("torchweld")
+
+
+def takes_gradients(node: Node) -> bool:
+    """An operand or a result of it requires one."""
+    values = flatten([example_value(part) for part in (node, *node.all_input_nodes)])[0]
+    return any(isinstance(value, torch.Tensor) and value.requires_grad for value in values)
 
 
 def why_not_whole(graph: GraphModule) -> str | None:
-    if has_opaque_operators(graph):
+    if any(is_sealed(node) and takes_gradients(node) for part in graphs_in(graph) for node in part.graph.nodes):
         return "a sealed piece would find the gradients from before the call"
     given = (example_value(node) for node in graph.graph.find_nodes(op="placeholder"))
     if any(isinstance(fake, torch.Tensor) and is_written(fake) and not fake.is_leaf for fake in given):

@@ -3,6 +3,7 @@
 from typing import Any, NoReturn
 
 import torch
+from torch.autograd.graph import Node
 
 from torchweld.host.eager.gradient_hooks import has_accumulation_hooks, has_gradient_hooks, hooks_ever_added
 from torchweld.host.eager.modes import saves_elsewhere
@@ -35,6 +36,10 @@ class Spent(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> NoReturn:
         raise RuntimeError(ctx.error)
+
+
+def is_spent(node: Node) -> bool:
+    return node.name() == f"{Spent.__name__}Backward"
 
 
 class InnerBackward:

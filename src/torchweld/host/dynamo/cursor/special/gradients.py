@@ -38,7 +38,9 @@ def leaves_behind(cursor: Cursor, roots: list[Value]) -> list[Leaf] | None:
     return [leaf for key, leaf in known.items() if key in reached] if reached <= known.keys() else None
 
 
-def trace_grad(cursor: Cursor, roots: list[Value], leaves: list[Value], seeds: list[Value], retain: bool) -> list[Value]:
+def trace_grad(
+    cursor: Cursor, roots: list[Value], leaves: list[Value], seeds: list[Value], retain: bool
+) -> list[Value]:
     """Dynamo's own way refuses a call that returns its loss."""
     operands = [[value.as_proxy() for value in values] for values in (roots, leaves, seeds)]
     call = cursor.proxy_call(torch.autograd.grad, *operands, retain_graph=retain, allow_unused=True)
