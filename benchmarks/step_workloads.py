@@ -1,5 +1,6 @@
 """Training steps as people write them, each with its backward and its optimizer inside. Weights are random."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ class Training(NamedTuple):
 
 
 def _mlp(*widths: int, activation: type[nn.Module] = nn.Tanh) -> nn.Sequential:
-    layers = [part for pair in zip(widths, widths[1:], strict=False) for part in (nn.Linear(*pair), activation())]
+    layers = [part for pair in itertools.pairwise(widths) for part in (nn.Linear(*pair), activation())]
     return nn.Sequential(*layers[:-1])
 
 

@@ -290,7 +290,7 @@ def test_a_schedule_needs_no_variant_for_each_rate(kind, options, schedule, is_i
     outside = []
     step = train(make, arguments=arguments)
     assert_whole(step, but_for=["rates.step"])
-    assert summarize(step).variants <= 2
+    assert summarize(step).variants == 1
 
 
 def skipping(model, optimizer, x, y):

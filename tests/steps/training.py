@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import io
+import itertools
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ needs_steps = pytest.mark.skipif(torch.__version__ < "2.13", reason="this releas
 
 def mlp(*widths):
     widths = widths or (4, 8, 3)
-    layers = [part for pair in zip(widths, widths[1:], strict=False) for part in (nn.Linear(*pair), nn.Tanh())]
+    layers = [part for pair in itertools.pairwise(widths) for part in (nn.Linear(*pair), nn.Tanh())]
     return nn.Sequential(*layers[:-1])
 
 

@@ -87,5 +87,12 @@ def kept_from_dynamo(method: object) -> Value | None:
     if type(method) is not FunctionType or method.__name__ not in ("zero_grad", "_init_group"):
         return None
     own = method.__dict__.get("__wrapped__")
-    is_torchs = type(own) is FunctionType and all(is_infrastructure(f.__code__.co_filename) for f in (method, own))
-    return variables.UserFunctionVariable(own) if is_torchs else None
+    if type(own) is not FunctionType or not all(is_infrastructure(f.__code__.co_filename) for f in (method, own)):
+        return None
+    return variables.UserFunctionVariable(own)
+
+
+def start_symbolic(number: Value) -> None:
+    """Dynamo would compile for a float's first value, and make it an input only once it has seen a second."""
+    with torch._dynamo.config.patch(assume_static_by_default=False):
+        number.realize()

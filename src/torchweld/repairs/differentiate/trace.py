@@ -28,6 +28,7 @@ _SCALING: dict[int, Callable[..., Any]] = {
     id(optimizers.UNSCALE): scaling.unscale,
     id(optimizers.UPDATE_SCALE): scaling.update_scale,
 }
+_SCHEDULED = {"lr": "initial_lr", "betas": "max_momentum", "momentum": "max_momentum"}
 _ACTION = "computes the gradients inside the graph"
 
 
@@ -66,6 +67,15 @@ class Differentiate(Repair):
             if name == "state" and key not in self._touched:
                 self._touched.add(key)
                 cursor.call(_touch_weights, receiver)
+
+    def subscript(self, cursor: Cursor, container: Value, index: Value) -> None:
+        """A scheduler leaves its marks in each group whose numbers it will change."""
+        if not self._optimizers or self.attempt.request.dynamic is False or cursor.kind(index) != "constant":
+            return
+        mark = _SCHEDULED.get(key) if type(key := cursor.peek(index)) is str else None
+        if mark and cursor.kind(container) == "dict" and {mark, key} <= (group := cursor.items(container)).keys():
+            is_a_pair = cursor.type_of(group[key]) is tuple
+            optimizers.start_symbolic(cursor.items(group[key])[0] if is_a_pair else group[key])
 
     def call(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
         if not self._is_on:

@@ -1,5 +1,6 @@
 """A graph that holds its own backward: when autograd has nothing to add to it, and what its outputs then are."""
 
+from operator import attrgetter
 from typing import Any, NoReturn
 
 import torch
@@ -9,6 +10,8 @@ from torchweld.host.eager.gradient_hooks import has_accumulation_hooks, has_grad
 from torchweld.host.eager.modes import saves_elsewhere
 from torchweld.rank import is_distributed
 from torchweld.runtime.calls import Values
+
+_IS_LEAF = attrgetter("is_leaf")
 
 
 def why_autograd_is_needed() -> str | None:
@@ -56,7 +59,7 @@ class InnerBackward:
 
     def fits(self, inputs: Values) -> bool:
         leaves = [inputs[position] for position in self._leaves]
-        if not all([leaf.is_leaf for leaf in leaves]) or why_autograd_is_needed():
+        if not all(map(_IS_LEAF, leaves)) or why_autograd_is_needed():
             return False
         ids = list(map(id, leaves))
         if self._unhooked != (hooks_ever_added(), ids):
