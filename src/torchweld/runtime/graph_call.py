@@ -16,11 +16,13 @@ from torchweld.host.eager.modes import is_checkpoint_signal, save_modes, saves_e
 from torchweld.host.eager.tensors import plain_view, set_version, versions
 from torchweld.internal import Signal
 from torchweld.observe.journal import SavedTensor
+from torchweld.runtime.autograd.inner_backward import InnerBackward
 from torchweld.runtime.autograd.joined_backward import JoinedBackward
 from torchweld.runtime.calls import Function, Values
 from torchweld.runtime.misses import Failed, Miss
 from torchweld.runtime.novelty import Novelty
 from torchweld.runtime.overlap import Overlap, is_hidden
+from torchweld.runtime.saved_together import SpareCopies
 from torchweld.runtime.staged_writes import StagedWrites
 from torchweld.runtime.written_rows import SavedParts, WrittenPart
 
@@ -70,6 +72,8 @@ class GraphEffects:
     backward: JoinedBackward | None = None
     parts: dict[int, list[WrittenPart]] = field(default_factory=dict)
     """The written inputs of which only some parts need saving. A graph with a backward has none."""
+    saves_together: bool = False
+    """All that it writes is small, plain and of fixed sizes, and no backward needs it."""
 
 
 class GraphTrial(Protocol):
@@ -82,11 +86,15 @@ class GraphTrial(Protocol):
 
 
 class GraphCall:
-    def __init__(self, graph: GraphModule, inputs: Values, has_status: bool, tally: Tally) -> None:
+    def __init__(
+        self, graph: GraphModule, inputs: Values, has_status: bool, tally: Tally, inner: InnerBackward | None = None
+    ) -> None:
         """``has_status``: the graph's last output is not 0 if an assumption has failed."""
         self.graph = graph
         self._has_status = has_status
         self._tally = tally
+        self._inner = inner
+        self._spare_copies = SpareCopies()
         self._subclassed = [position for position, value in enumerate(inputs) if has_own_behaviour(value)]
         self._switches_modes = any(switches_state(node) for part in graphs_in(graph) for node in part.graph.nodes)
         self.novelty = Novelty(graph, inputs)
@@ -150,10 +158,17 @@ class GraphCall:
             except Exception as error:
                 self._take_back(error, (), graphs)
                 raise
+        if effects.saves_together:
+            return self._with_writes_saved_together(run, inputs, graphs)
         if effects.staged is not None:
             others = [position for position in effects.written if position not in effects.staged.positions]
             return effects.staged.run(lambda given: self._with_writes_saved(run, given, others, graphs), inputs)
         return self._with_writes_saved(run, inputs, effects.written, graphs)
+
+    def call_with_inner_backward(self, *inputs: object) -> Values:
+        if self._inner is None or not self._inner.fits(inputs):
+            raise Unfit
+        return self._inner.with_histories(self.call(*inputs))
 
     def _must_run_plainly(self, inputs: Values) -> bool:
         """Whether only the uncompiled graph is right for these inputs. Raises ``Unfit`` where not even that is."""
@@ -201,7 +216,18 @@ class GraphCall:
             saved[index].restore_version()
         return outputs
 
-    def _outputs(self, run: Function, inputs: Values, saved: Sequence[SavedTensor], graphs: int) -> Values:
+    def _with_writes_saved_together(self, run: Function, inputs: Values, graphs: int) -> Values:
+        written = [inputs[position] for position in self.effects.written]
+        saved = self._spare_copies.take(written)
+        try:
+            outputs = self._outputs(run, inputs, [saved], graphs)
+            for index in self.effects.unversioned:
+                saved.restore_version(index)
+            return outputs
+        finally:
+            self._spare_copies.give_back(saved)
+
+    def _outputs(self, run: Function, inputs: Values, saved: Sequence[Any], graphs: int) -> Values:
         """``graphs``: how many compiled graphs ``run`` executes."""
         backward = self.effects.backward
         restore_modes = save_modes() if self._switches_modes else None
