@@ -1,6 +1,18 @@
 """The statements that programs are made of, a module for each kind."""
 
-from generator.statements import autograd, blocks, hoisting, memory, numbers, output, seals, steps, surroundings, trials
+from generator.statements import (
+    autograd,
+    blocks,
+    hoisting,
+    memory,
+    numbers,
+    output,
+    seals,
+    steps,
+    surroundings,
+    translations,
+    trials,
+)
 
 KINDS = {
     "branches": numbers.BRANCHES,
@@ -14,5 +26,6 @@ KINDS = {
     "steps": steps.STATEMENTS,
     "memory": memory.STATEMENTS,
     "surroundings": surroundings.STATEMENTS,
+    "translations": translations.STATEMENTS,
 }
 BLOCKS = blocks.STATEMENTS

@@ -9,6 +9,7 @@ import sympy
 import torch
 from torch._dynamo import variables
 from torch._dynamo.variables.builder import SourcelessBuilder
+from torch._functorch import compile_utils
 from torch._prims_common import infer_size
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -27,6 +28,7 @@ def gaps_filled() -> Iterator[None]:
         patched(SourcelessBuilder, "create", _decorator),
         patched(ShapeEnv, "produce_guards_verbose", _size_guards),
         patched(FakeTensorMode, "dispatch", _samplers),
+        _draws_kept_apart(),
         _fake_views_of_zeros(),
     ):
         yield
@@ -55,6 +57,16 @@ def _fake_views_of_zeros() -> Iterator[None]:
 
 def _zeros_of_size(zeros: torch.Tensor, sizes: Any, *strides: Any) -> torch.Tensor:
     return torch._efficientzerotensor(infer_size(sizes, zeros.numel()), dtype=zeros.dtype, device=zeros.device)
+
+
+@contextmanager
+def _draws_kept_apart() -> Iterator[None]:
+    """torch merges equal calls of any operator that is not on this list."""
+    compile_utils.rand_ops.append(torch.ops.aten._sample_dirichlet)
+    try:
+        yield
+    finally:
+        compile_utils.rand_ops.remove(torch.ops.aten._sample_dirichlet)
 
 
 def _samplers(dispatch: Any, mode: Any, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -9,7 +9,8 @@ def sparse_parts(matrix: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """Its indices and then its values, as they are stored. They share its memory."""
     if matrix.layout is torch.sparse_coo:
         return matrix._indices(), matrix._values()
-    return matrix.crow_indices(), matrix.col_indices(), matrix.values()
+    # These are views of the matrix, and Dynamo would look at their base.
+    return tuple([part.detach() for part in (matrix.crow_indices(), matrix.col_indices(), matrix.values())])
 
 
 def ragged_dimension(jagged: Any) -> int:

@@ -9,6 +9,8 @@ from torchweld.runtime.stages import Stage, StagedCall
 
 MOST_INTEGERS = 128
 """Each is an input of the graph."""
+MAKING_A_LIST = ("shuffle", "sample", "choices")
+"""A list that any other draw gives, as ``choice`` may, is one of the program's and must stay that."""
 
 
 def shuffled(shuffle: Any, items: list[int]) -> list[int]:

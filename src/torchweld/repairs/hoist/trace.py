@@ -56,7 +56,7 @@ class Hoist(Repair):
         frame, message = self.explain(cursor, entry, fallback)
         self.attempt.record(entry, frame, message, "runs it before the graph on every call, and passes its result in")
         self.attempt.note_for_patch("hoist", entry, cursor, result=type(found), draws=is_drawn)
-        if is_drawn and entry.get("draw") and shuffles.are_few_integers(found):
+        if is_drawn and entry.get("new_list") and shuffles.are_few_integers(found):
             return self._drawn_integers(cursor, entry, moved, found)
         result = cursor.prepared_input(found, varying=is_drawn)
         if is_drawn:
@@ -81,7 +81,7 @@ class Hoist(Repair):
         are_integers = all(cursor.is_symbol(item) or cursor.type_of(item) is int for item in items)
         if not (0 < len(items) <= shuffles.MOST_INTEGERS and are_integers):
             raise Declined("Python shuffles what is no short list of integers that the call has made")
-        order = self._draw(cursor, piece, [by, given[0]])
+        order = self._draw(cursor, piece, [by, given[0]], "shuffle")
         cursor.method(given[0], "clear")
         cursor.method(given[0], "extend", order)
         return cursor.wrap(None)
@@ -92,7 +92,9 @@ class Hoist(Repair):
             if cursor.name_of(callee) == "shuffle" and not kwargs:
                 return self._shuffle(cursor, shuffles.shuffled_by, receiver, args)
             name = cursor.wrap(cursor.name_of(callee))
-            return self._draw(cursor, _call_method, [receiver, *_parts(cursor, name, args, kwargs)])
+            return self._draw(
+                cursor, _call_method, [receiver, *_parts(cursor, name, args, kwargs)], cursor.name_of(callee)
+            )
         if _is_the_users(cursor.wrapper_of(callee)):
             return self._cached(cursor, callee, args, kwargs)
         function = cursor.peek(callee)
@@ -104,17 +106,20 @@ class Hoist(Repair):
         if function.__name__ == "shuffle" and not kwargs:
             return self._shuffle(cursor, shuffles.shuffled, callee, args)
         try:
-            return self._draw(cursor, _call, _parts(cursor, callee, args, kwargs))
+            return self._draw(cursor, _call, _parts(cursor, callee, args, kwargs), function.__name__)
         except Declined:
             if is_left_to_dynamo(function):
                 return None
             raise
 
-    def _draw(self, cursor: Cursor, piece: Callable[..., Any], inputs: list[Value]) -> Value:
+    def _draw(self, cursor: Cursor, piece: Callable[..., Any], inputs: list[Value], name: str | None) -> Value:
+        """``name``: that of the generator's method."""
         site = where(cursor)[1]
         if cursor.in_subgraph or not self.attempt.may(self.name, site):
             raise Declined("Python draws a random number")
         entry = Entry.of(self.name, Cause.UNTRACEABLE_PYTHON, site, draw=True)
+        if name in shuffles.MAKING_A_LIST:
+            entry = Entry.of(self.name, Cause.UNTRACEABLE_PYTHON, site, draw=True, new_list=True)
         return self.replace_piece(cursor, entry, piece, inputs)
 
     def _cached(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:

@@ -31,7 +31,7 @@ from torchweld.repairs.contract import Attempt, Obstacle, Repair, where
 from torchweld.repairs.restructure.gradients import may_get_needless_zeros
 from torchweld.repairs.restructure.origins import Origins
 from torchweld.repairs.restructure.size_arithmetic import from_sizes
-from torchweld.repairs.restructure.translations import TRANSLATIONS
+from torchweld.repairs.restructure.translations import TRANSLATIONS, dense_forms
 from torchweld.repairs.shared import rephrasings
 from torchweld.repairs.shared.assuming import may_add_a_test
 from torchweld.repairs.shared.formulas import PARTIAL_MATH, TOTAL_MATH
@@ -79,6 +79,8 @@ class Restructure(Repair):
                 yield Entry.of(cls.name, obstacle.cause, site, form=cut.form, span=span)
 
     def replace_piece(self, cursor: Cursor, entry: Entry, piece: Callable[..., Any], inputs: list[Value]) -> Value:
+        operators = 0
+
         def begins(inner: Cursor, args: list[Value], _: object) -> Value:
             nonlocal operators
             operators += 1
@@ -130,7 +132,6 @@ class Restructure(Repair):
         def is_symbol(inner: Cursor, args: list[Value], _: object) -> Value:
             return inner.wrap(inner.kind(args[0]) == "symbol")
 
-        operators = 0
         parameters = subgraphs.inputs_with_gradients(cursor)
         is_loop = entry.get("form") in (LOOP, PEELED_LOOP)
         speculation = self.attempt.speculation
@@ -214,6 +215,8 @@ class Restructure(Repair):
         name = cursor.name_of(callee)
         if not self.attempt.may(self.name):
             return None
+        if cursor.peek(callee) is dense_forms.give_up:
+            raise Declined("its dense form does not hold for these sizes or indices")
         if (result := self._translated("call", cursor, callee, args, kwargs)) is not None:
             return result
         if name == "sorted" and len(args) == 1 and not kwargs and subgraphs.is_dict_items(args[0]):

@@ -48,11 +48,21 @@ class SameNames(Stage):
     cls: type
     meanings: list[tuple[Callable[[], Any], Any]] = field(default_factory=list, compare=False)
 
+    @property
+    def constants(self) -> str:
+        return repr([meaning for _, meaning in self.meanings if type(meaning) in (*_CONSTANTS, tuple)])
+
     def enter(self, call: StagedCall) -> bool:
-        return all(find() is meaning for find, meaning in self.meanings)
+        return all(_is_same(find(), meaning) for find, meaning in self.meanings)
 
     def __reduce__(self) -> NoReturn:
         raise Unportable("the backend has traced a Function's rules")
+
+
+def _is_same(found: Any, meaning: Any) -> bool:
+    return found is meaning or (
+        type(found) is type(meaning) and type(found) in _CONSTANTS and repr(found) == repr(meaning)
+    )
 
 
 def closed_rules(cls: type) -> SameNames | None:

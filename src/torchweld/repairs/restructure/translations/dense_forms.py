@@ -14,9 +14,13 @@ from torchweld.host.eager.modes import has_hooks
 from torchweld.host.eager.tensors import require
 
 
+def give_up() -> None:
+    """The repair declines when the trace calls this. An exception could be caught by the program."""
+
+
 def _rule_out(unusual: Any) -> None:
     if unusual:
-        raise NotImplementedError("only eager has an answer for these sizes or indices")
+        give_up()
 
 
 def _longest(lengths: Tensor) -> Any:

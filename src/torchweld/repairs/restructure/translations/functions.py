@@ -11,6 +11,8 @@ from torchweld.host.dynamo.values import Value
 from torchweld.repairs.restructure.translations.closed_rules import closed_rules
 from torchweld.repairs.restructure.translations.translation import Translation
 
+_MOST_CONSTANTS = 3
+"""A number that the rules read is fixed in the graph, so each of its values is a variant."""
 _TRANSFORMS = [getattr(torch.func, name) for name in ("vmap", "grad", "grad_and_value", "jacrev", "jacfwd", "hessian")]
 
 
@@ -39,6 +41,10 @@ class CustomRules(Translation):
     def _left_to_autograd(self, cursor: Cursor, function: Value, args: list[Value]) -> Value | None:
         cls = functions.class_of(cursor, function, guarded=True)
         if (stage := closed_rules(cls)) is None or not all(_is_plain(cursor, value) for value in args):
+            return None
+        constants = self.learnt.setdefault(cls, set())
+        constants.add(stage.constants)
+        if len(constants) > _MOST_CONSTANTS:
             return None
         if stage not in self.attempt.stages:
             self.attempt.stages.append(stage)

@@ -32,4 +32,4 @@ class JaggedAttention(Translation):
         if not (is_usual and query.size(1) == key.size(1) == value.size(1)) or active_autocast():
             raise self.decline("the attention is not over batch, heads, a ragged length and features")
         self.record(cursor, "Dynamo cannot trace attention over jagged tensors", "pads them, and attends under a mask")
-        return cursor.call(dense_forms.jagged_attention, *(given[name] for name in _TENSORS), given.get("scale"))
+        return self.form(cursor, dense_forms.jagged_attention, *(given[name] for name in _TENSORS), given.get("scale"))

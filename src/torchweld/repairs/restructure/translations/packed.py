@@ -40,7 +40,7 @@ class PackedSequences(WithTokens[Padded]):
         if args and (padded := self.meaning_of(cursor, args[0])):
             if function is pad_packed_sequence:
                 parts = padded.steps, padded.within, padded.lengths, padded.is_sorted
-                return cursor.call(dense_forms.unpacked, *parts, *args[1:], **kwargs)
+                return self.form(cursor, dense_forms.unpacked, *parts, *args[1:], **kwargs)
             if function is isinstance:
                 return cursor.wrap(issubclass(PackedSequence, cursor.specialized(args[1])))
             if cursor.type_of(callee) in _LAYERS and (given := by_name(("input", "hx"), args, kwargs)):
@@ -62,7 +62,7 @@ class PackedSequences(WithTokens[Padded]):
             bool(cursor.specialized(given.get(name, cursor.wrap(default))))
             for name, default in (("batch_first", False), ("enforce_sorted", True))
         )
-        parts = cursor.call(dense_forms.packed, given["input"], given["lengths"], batch_first, is_sorted)
+        parts = self.form(cursor, dense_forms.packed, given["input"], given["lengths"], batch_first, is_sorted)
         steps, within, lengths = cursor.items(parts)
         self.record(
             cursor, "Dynamo cannot trace a packed sequence", "keeps it padded, and steps through it under a mask"
@@ -70,13 +70,13 @@ class PackedSequences(WithTokens[Padded]):
         return self.token(cursor, Padded(steps, within, lengths, is_sorted), [], lengths)
 
     def _run(self, cursor: Cursor, layer: Value, padded: Padded, start: Value | None) -> Value:
-        if not cursor.specialized(cursor.call(dense_forms.is_plain_recurrence, layer)) or active_autocast():
+        if not cursor.specialized(self.form(cursor, dense_forms.is_plain_recurrence, layer)) or active_autocast():
             raise self.decline("the recurrent layer has hooks, dropout or a forward of its own")
         module = cursor.peek(layer)
         length = cursor.specialized(cursor.method(padded.steps, "size", 0))
-        lengths = self.attempt.request.memory.learnt["restructure"].setdefault((self.name, where(cursor)[1]), set())
+        lengths = self.learnt.setdefault(where(cursor)[1], set())
         lengths.add(length)
         if len(lengths) > _MOST_LENGTHS or length * module.num_layers * (1 + module.bidirectional) > _MOST_CELLS:
             raise self.decline("the sequences are too long, or of too many lengths, to be unrolled")
-        steps, end = cursor.items(cursor.call(dense_forms.recurrence, layer, padded.steps, padded.within, start))
+        steps, end = cursor.items(self.form(cursor, dense_forms.recurrence, layer, padded.steps, padded.within, start))
         return cursor.wrap((self.token(cursor, replace(padded, steps=steps), [], padded.lengths), end))

@@ -1,13 +1,14 @@
 """Python that Dynamo gives a treatment of its own, traced as eager runs it."""
 
 import operator
-from collections.abc import Callable
-from typing import Any
+from abc import ABCMeta
+from types import UnionType
+from typing import Any, Union, get_args, get_origin
 
 import torch
 
 from torchweld.causes import Cause
-from torchweld.host.dynamo.cursor import Cursor
+from torchweld.host.dynamo.cursor import Cursor, Declined
 from torchweld.host.dynamo.cursor.special import subgraphs
 from torchweld.host.dynamo.values import Value
 from torchweld.purity.known_calls import is_the_programs
@@ -44,26 +45,41 @@ class InstanceChecks(Translation):
     def call(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
         if cursor.peek(callee) is not isinstance or len(args) != 2 or not cursor.is_tensor(args[0]):
             return None
-        classes = cursor.items(args[1]) if cursor.type_of(args[1]) is tuple else [args[1]]
-        if not any(_checker(cursor.peek(cls)) for cls in classes):
+        if not _has_a_checker(cursor, args[1]):
             return None
         self.record(cursor, "Dynamo would not ask a class's __instancecheck__ about a tensor", "traces that method")
-        for cls in classes:
-            checker = _checker(cursor.peek(cls))
-            ask = (_asking, cursor.pinned(cls) and cls, args[0]) if checker else (isinstance, args[0], cls)
-            if cursor.specialized(cursor.call(*ask)):
-                return cursor.wrap(True)
-        return cursor.wrap(False)
+        return cursor.wrap(_is_instance(cursor, args[0], args[1]))
 
 
-def _checker(cls: Any) -> Callable[..., Any] | None:
-    check = getattr(type(cls), "__instancecheck__", None)
-    return check if is_the_programs(check) else None
+def _has_a_checker(cursor: Cursor, classes: Value) -> bool:
+    if cursor.type_of(classes) is tuple:
+        return any(_has_a_checker(cursor, part) for part in cursor.items(classes))
+    return any(map(_checks_by_itself, _members(cursor.peek(classes))))
+
+
+def _members(classes: Any) -> tuple[Any, ...]:
+    return get_args(classes) if get_origin(classes) in (Union, UnionType) else (classes,)
+
+
+def _checks_by_itself(cls: Any) -> bool:
+    """Abstract classes and protocols go by the class too."""
+    return not isinstance(cls, ABCMeta) and is_the_programs(getattr(type(cls), "__instancecheck__", None))
+
+
+def _is_instance(cursor: Cursor, tensor: Value, classes: Value) -> bool:
+    if cursor.type_of(classes) is tuple:
+        return any(_is_instance(cursor, tensor, part) for part in cursor.items(classes))
+    if not _has_a_checker(cursor, classes):
+        return bool(cursor.specialized(cursor.call(isinstance, tensor, classes)))
+    if not _checks_by_itself(cursor.pinned(classes)):
+        raise Declined("Dynamo would not ask the classes of a union about a tensor", Cause.UNTRACEABLE_PYTHON)
+    return bool(cursor.specialized(cursor.call(_asking, classes, tensor)))
 
 
 def _asking(cls: Any, tensor: torch.Tensor) -> bool:
     """Dynamo traces this; nothing runs it."""
-    return bool(type(cls).__instancecheck__(cls, tensor))
+    metaclass: Any = type(cls)
+    return bool(metaclass.__instancecheck__(cls, tensor))
 
 
 class IndexLists(Translation):

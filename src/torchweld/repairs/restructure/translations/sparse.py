@@ -17,9 +17,9 @@ from torchweld.repairs.restructure.translations.tokens import WithTokens
 from torchweld.repairs.restructure.translations.translation import by_name
 from torchweld.runtime.stages import Stage, StagedCall
 
-_PRODUCTS = {torch.sparse.mm: (2,), torch.mm: (2,), torch.spmm: (2,), torch.mv: (1,), torch.matmul: (1, 2)}
+_METHODS = {"mm": (2,), "mv": (1,), "matmul": (1, 2)}
 """With the ranks that each takes for its dense operand."""
-_METHODS = {"mm": torch.mm, "mv": torch.mv, "matmul": torch.matmul}
+_PRODUCTS = [(torch.sparse.mm, "mm"), (torch.spmm, "mm"), *((getattr(torch, name), name) for name in _METHODS)]
 _AS_FOR_THE_TOKEN = ("shape", "size", "dim", "ndim", "dtype", "device", "is_cuda")
 _CONSTRUCTOR = ("indices", "values", "size", "dtype", "device")
 
@@ -93,7 +93,7 @@ class SparseProducts(WithTokens[Matrix]):
 
     def _method(self, cursor: Cursor, matrix: Matrix, name: str, args: list[Value], kwargs: dict[str, Value]) -> Value:
         if name in _METHODS and len(args) == 1 and not kwargs:
-            return self._times(cursor, matrix, args[0], _PRODUCTS[_METHODS[name]])
+            return self._times(cursor, matrix, args[0], _METHODS[name])
         if name in _METHODS or args or kwargs or matrix.layout is not torch.sparse_coo:
             raise self.decline(f"the call uses {name} of a sparse tensor in an unusual way")
         # Entries at one place add up, whether or not they have been merged.
@@ -104,13 +104,13 @@ class SparseProducts(WithTokens[Matrix]):
 
     def product(self, cursor: Cursor, left: Value, right: Value) -> Value | None:
         matrix = self.meaning_of(cursor, left)
-        return matrix and self._times(cursor, matrix, right, _PRODUCTS[torch.matmul])
+        return matrix and self._times(cursor, matrix, right, _METHODS["matmul"])
 
     def call(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
         function = cursor.peek(callee)
         if function is torch.sparse_coo_tensor:
             return self._built(cursor, by_name(_CONSTRUCTOR, args, kwargs))
-        ranks = next((ranks for known, ranks in _PRODUCTS.items() if function is known), None)
+        ranks = next((_METHODS[name] for known, name in _PRODUCTS if function is known), None)
         if ranks and len(args) == 2 and not kwargs and (matrix := self.meaning_of(cursor, args[0])):
             return self._times(cursor, matrix, args[1], ranks)
         if function is not isinstance and function is not torch.is_tensor:
@@ -131,7 +131,7 @@ class SparseProducts(WithTokens[Matrix]):
         if not (is_kept and is_a_matrix and indices.device == values.device):
             raise self.decline("a sparse tensor is made that is no plain matrix")
         rows, columns = cursor.items(
-            cursor.call(dense_forms.checked_indices, given["indices"], given["values"], *sizes)
+            self.form(cursor, dense_forms.checked_indices, given["indices"], given["values"], *sizes)
         )
         return self._token(cursor, Matrix(torch.sparse_coo, rows, columns, given["values"], sizes))
 
@@ -147,7 +147,7 @@ class SparseProducts(WithTokens[Matrix]):
         if not cursor.holds(operator.eq, matrix.sizes[1], cursor.method(dense, "size", 0)):
             raise self.decline("the sizes of a sparse product do not match")
         parts = matrix.rows, matrix.columns, matrix.values, matrix.sizes[0]
-        return cursor.call(dense_forms.sparse_product, *parts, dense)
+        return self.form(cursor, dense_forms.sparse_product, *parts, dense)
 
     def finish(self, cursor: Cursor) -> None:
         if any(cursor.writes_so_far(part) != writes for part, writes in self._built_from):

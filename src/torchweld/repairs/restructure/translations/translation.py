@@ -1,7 +1,8 @@
 """What the translations share."""
 
 import re
-from typing import ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 from torch.fx import GraphModule
 
@@ -25,6 +26,11 @@ class Translation(Listener):
         self.attempt = attempt
         self.is_on = self.errors is None or self.entry() in attempt.request.entries
 
+    @property
+    def learnt(self) -> dict[Any, Any]:
+        """Notes that last from one trace of the region to the next."""
+        return self.attempt.request.memory.learnt.setdefault(f"restructure: {self.name}", {})
+
     @classmethod
     def entry(cls) -> Entry:
         return Entry.of("restructure", cls.cause, translation=cls.name)
@@ -38,6 +44,13 @@ class Translation(Listener):
 
     def decline(self, why: str) -> Declined:
         return self.attempt.decline(self.entry(), why)
+
+    def form(self, cursor: Cursor, function: Callable[..., object], *args: object, **kwargs: Value) -> Value:
+        """Trace one of the dense forms."""
+        try:
+            return cursor.call(function, *args, **kwargs)
+        except Declined as reason:
+            raise self.decline(str(reason)) from None
 
     def prepare(self, graph: GraphModule) -> None:
         """Look at the finished graph."""
