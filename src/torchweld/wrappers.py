@@ -119,7 +119,7 @@ class WeldedModule:
         if self._torchweld_forward is not None:
             return self._torchweld_forward
         original = self._torchweld_original.forward
-        if is_dynamo_compiling():
+        if is_dynamo_compiling() or _is_a_submodules_view(self):
             return original
         program = self._torchweld_program
 
@@ -162,12 +162,12 @@ class WeldedModule:
     def _torchweld_generating(self) -> Any:
         """The ``self`` of ``generate()``."""
         program = self._torchweld_program
-        if is_dynamo_compiling():
+        if is_dynamo_compiling() or (isinstance(program, _Reach) and program.generates):
             return self
         if isinstance(program, _Reach):
-            reach = program if program.kind is None else replace(program, generates=True)
+            reach = replace(program, generates=True)
         else:
-            reach = _Reach(program, {})
+            reach = _Reach(self, weakref.WeakValueDictionary(), generates=True)
         view = reach.views[id(self._torchweld_original)] = _view(self._torchweld_original, reach)
         object.__setattr__(view, "_torchweld_forward", self._torchweld_forward)
         return view
@@ -196,20 +196,24 @@ class WeldedModule:
 
     def __setattr__(self, name: str, value: Any) -> None:
         # A wrapper round this forward, put on the original, would call itself.
-        if name == "forward":
-            object.__setattr__(self, "_torchweld_forward", value)
+        if name == "forward" and not _is_a_submodules_view(self):
+            self._torchweld_set_forward(value)
         elif name == "__class__":
             self._torchweld_original.__class__ = original_class(value)
             self._torchweld_follow_class()
         else:
-            is_a_view = isinstance(value, WeldedModule) and type(value._torchweld_program) is _Reach
-            setattr(self._torchweld_original, name, value._torchweld_original if is_a_view else value)
+            setattr(self._torchweld_original, name, _without_views(value))
 
     def __delattr__(self, name: str) -> None:
-        if name == "forward":
-            object.__setattr__(self, "_torchweld_forward", None)
+        if name == "forward" and not _is_a_submodules_view(self):
+            self._torchweld_set_forward(None)
         else:
             delattr(self._torchweld_original, name)
+
+    def _torchweld_set_forward(self, forward: Function | None) -> None:
+        object.__setattr__(self, "_torchweld_forward", forward)
+        if isinstance(self._torchweld_program, _Reach):
+            self._torchweld_program.compiled._torchweld_set_forward(forward)
 
     def _load_from_state_dict(self, state: dict[str, object], prefix: str, *rest: object, **options: object) -> None:
         for key in [key for key in state if key.startswith(prefix + _PREFIX)]:
@@ -247,12 +251,16 @@ class _Reach:
     Only ``generate()`` is given one. So an encoder that it calls directly is compiled, and no module is changed.
     """
 
-    root: Program
-    views: dict[int, Any]
+    compiled: Any
+    views: "weakref.WeakValueDictionary[int, Any]"
     """One for each module, so that ``is`` gives what it gives in eager."""
     kind: str | None = None
-    """The name of a submodule's class."""
+    """The name of a submodule's class. None in the view of the compiled module itself."""
     generates: bool = False
+
+    @property
+    def root(self) -> Program:
+        return self.compiled._torchweld_program
 
     @property
     def settings(self) -> Settings:
@@ -268,17 +276,27 @@ class _Reach:
         kind = type(found)
         if not issubclass(kind, torch.nn.Module) or kind.__module__.startswith("torch.") or program_of(found):
             return found
-        if id(found) not in self.views:
-            is_worth_it = next(found.children(), None) is not None and compiled_call(found) is None
-            try:
-                self.views[id(found)] = (
-                    _view(found, _Reach(self.root, self.views, kind.__name__)) if is_worth_it else None
-                )
-            except TypeError:
-                # Its class allows no subclass.
-                self.views[id(found)] = None
-        view = self.views[id(found)]
-        return found if view is None else view
+        if (view := self.views.get(id(found))) is not None:
+            return view
+        if next(found.children(), None) is None or compiled_call(found) is not None:
+            return found
+        try:
+            view = self.views[id(found)] = _view(found, _Reach(self.compiled, self.views, kind.__name__))
+        except TypeError:
+            # Its class allows no subclass.
+            return found
+        return view
+
+
+def _is_a_submodules_view(value: Any) -> bool:
+    return issubclass(type(value), WeldedModule) and getattr(value._torchweld_program, "kind", None) is not None
+
+
+def _without_views(value: Any) -> Any:
+    """What ``generate()`` stores on a module must not lead the original into compiled code."""
+    if type(value) is MethodType and _is_a_submodules_view(value.__self__):
+        return MethodType(value.__func__, value.__self__._torchweld_original)
+    return value._torchweld_original if _is_a_submodules_view(value) else value
 
 
 def weld_module(module: torch.nn.Module, settings: Settings, earlier: Program | None = None) -> torch.nn.Module:

@@ -109,6 +109,27 @@ def test_generate_on_the_instance_comes_first():
     assert compiled.generate(None) == "replaced"
 
 
+class Patching(Speaker):
+    def forward(self, state):
+        return self.encoder(state).sin()
+
+    def generate(self, x):
+        plain = self.encoder.forward
+        self.encoder.forward = lambda given: plain(given) * 2
+        try:
+            return super().generate(x)
+        finally:
+            del self.encoder.forward
+
+
+def test_forward_that_generate_replaces_on_a_part_holds_for_the_whole():
+    model, x = Patching(), torch.randn(2, 3)
+    compiled = torchweld.compile(model, backend="eager")
+    for _ in range(3):
+        torch.testing.assert_close(compiled.generate(x), model.generate(x))
+    assert compiled_answers(compiled) and "forward" not in vars(model.encoder)
+
+
 def test_model_with_adapters():
     transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
