@@ -111,7 +111,7 @@ def test_draw_on_one_path_inside_a_loop_is_not_restructured():
 
 
 SAMPLERS = {
-    "two from one Beta": lambda x: (beta := distributions.Beta(x.exp(), 2.0)).rsample() - beta.rsample(),
+    "Beta": lambda x: distributions.Beta(x.exp(), 2.0).rsample(),
     "Gamma": lambda x: distributions.Gamma(x.exp(), 1.0).rsample(),
     "Binomial": lambda x: distributions.Binomial(5, logits=x).sample() * x,
 }
@@ -122,6 +122,16 @@ SAMPLERS = {
 def test_sampler_without_a_fake_kernel(name):
     calls = tensors((3,), rounds=4, requires_grad=True)
     assert_one_graph(agree(lambda: SAMPLERS[name], calls, train=True, backend="aot_eager", verify=False))
+
+
+def test_two_draws_from_one_beta_stay_two():
+    def program(x):
+        beta = distributions.Beta(x.sin().cos().exp(), 2.0)
+        first = beta.rsample()
+        second = beta.rsample()
+        return (first - second).sin().exp()
+
+    agree(lambda: program, tensors((3,), rounds=5, requires_grad=True), train=True, backend="aot_eager", verify=False)
 
 
 def stages():
@@ -155,9 +165,13 @@ class DroppedStages(nn.Module):
         return x
 
 
-@pytest.mark.parametrize(
-    "make", [lambda: DroppedLayers(random.random), lambda: DroppedLayers(lambda: torch.rand([])), DroppedStages]
+BY_PYTHON = pytest.param(
+    lambda: DroppedLayers(random.random),
+    marks=pytest.mark.skipif(torch.__version__ < "2.7", reason="a drawn float is a constant on this release"),
 )
+
+
+@pytest.mark.parametrize("make", [BY_PYTHON, lambda: DroppedLayers(lambda: torch.rand([])), DroppedStages])
 def test_dropped_layers_settle_in_few_variants(make):
     backend = Counting()
     agree(make, tensors((2, 3), rounds=24), train=True, backend=backend)

@@ -136,7 +136,7 @@ def test_a_models_own_dice(draw):
         return lambda number, late: (program(torch.ones(number if late else 4)), dice.getstate())
 
     compiled = agree_over_time(make)
-    assert ("fence" in repairs_of(compiled)) == (draw == "shuffle")
+    assert "fence" not in repairs_of(compiled)
 
 
 def test_hoisted_code_runs_in_the_grad_mode_of_its_place():

@@ -9,11 +9,12 @@ import sympy
 import torch
 from torch._dynamo import variables
 from torch._dynamo.variables.builder import SourcelessBuilder
-from torch._functorch import compile_utils
 from torch._prims_common import infer_size
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from torchweld.host.dynamo.graphs import graphs_in
 from torchweld.host.dynamo.real_values import symbol_hints
 from torchweld.host.patching import patched
 
@@ -28,7 +29,6 @@ def gaps_filled() -> Iterator[None]:
         patched(SourcelessBuilder, "create", _decorator),
         patched(ShapeEnv, "produce_guards_verbose", _size_guards),
         patched(FakeTensorMode, "dispatch", _samplers),
-        _draws_kept_apart(),
         _fake_views_of_zeros(),
     ):
         yield
@@ -59,14 +59,10 @@ def _zeros_of_size(zeros: torch.Tensor, sizes: Any, *strides: Any) -> torch.Tens
     return torch._efficientzerotensor(infer_size(sizes, zeros.numel()), dtype=zeros.dtype, device=zeros.device)
 
 
-@contextmanager
-def _draws_kept_apart() -> Iterator[None]:
-    """torch merges equal calls of any operator that is not on this list."""
-    compile_utils.rand_ops.append(torch.ops.aten._sample_dirichlet)
-    try:
-        yield
-    finally:
-        compile_utils.rand_ops.remove(torch.ops.aten._sample_dirichlet)
+def draws_that_may_be_merged(module: GraphModule) -> list[Node]:
+    """torch does not count this operator as random, and makes one of two calls whose operands are equal."""
+    nodes = (node for part in graphs_in(module) for node in part.graph.nodes if node.op == "call_function")
+    return [node for node in nodes if "sample_dirichlet" in str(node.target)][1:]
 
 
 def _samplers(dispatch: Any, mode: Any, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -24,6 +24,7 @@ result = second_graph(first_graph(x), next(factors))
   later, since Dynamo would fix it at forward time. Functions, classes, modules and the globals of installed packages
   count as fixed;
 - under `torch.func`, an `autograd.Function` that restructure declines, since Dynamo would skip its rules;
+- a second draw from a Dirichlet or a Beta, which the compiler may merge with the first;
 - a checkpoint whose block changes a tensor, as BatchNorm does, since eager repeats that in backward; and a reentrant
   one with no argument that requires a gradient;
 - a change to a `deque` with a `maxlen` that the call also reads, and `move_to_end` on an `OrderedDict` from outside,

@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 from torchweld.causes import Cause
 from torchweld.host.dynamo.cursor import Cursor, Declined
 from torchweld.host.dynamo.cursor.special import functions, provenance
+from torchweld.host.dynamo.gaps import draws_that_may_be_merged
 from torchweld.host.dynamo.graph_inputs import hooks_moved_with_tensors, views_cut_from_autograd
 from torchweld.host.dynamo.places import Frame, frames_of
 from torchweld.host.dynamo.untraced_python import call_of_a_replaced_function
@@ -82,6 +83,9 @@ class Fence(Repair):
         if (node := call_of_a_replaced_function(graph)) is not None:
             why = "a patch of torch calls the function that it has replaced, which a graph would find by its name"
             raise Declined(why, frames=frames_of(node))
+        for draw in draws_that_may_be_merged(graph):
+            why = "the compiler may take a second draw from a Dirichlet or a Beta for the first"
+            raise Declined(why, Cause.UNSUPPORTED_OP, frames_of(draw))
         for hook in hooks_moved_with_tensors(graph):
             raise Declined("this release of torch cannot trace a hook that reads a tensor", Cause.HOOK, frames_of(hook))
         for view in views_cut_from_autograd(graph) if self._has_gradients else ():
