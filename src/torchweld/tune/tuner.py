@@ -116,8 +116,10 @@ class Tuner:
         row = Row(kept).timed_against(seconds, untuned, eager)
         seconds = row.seconds or seconds
         yield replace(row, verdict="slower than eager" if row.verdict == "slower" else "")
-        for choice in choices:
-            row = Row((*kept, choice))
+        for group in _groups(choices):
+            if len(group) > 1 and FREEZING in kept:
+                continue
+            row = Row((*kept, *(choice for choice in group if choice not in kept)))
             try:
                 candidate = self._warmed_up(row.choices)
                 row.verdict = _fault_of(candidate, best) or ""
@@ -163,6 +165,14 @@ class Tuner:
             ledger = best.context.ledger
             plan.entries(ledger.name)
             plan.save(ledger.name, [*map(entry_for, choices), *ledger.saved_entries()])
+
+
+def _groups(choices: list[str]) -> Iterator[tuple[str, ...]]:
+    """On a CPU, Inductor writes its own matrix kernels only for frozen weights, so each alone may gain nothing."""
+    for choice in choices:
+        yield (choice,)
+        if choice == AUTOTUNING and FREEZING in choices:
+            yield FREEZING, AUTOTUNING
 
 
 def _fault_of(candidate: Program, best: Program) -> str | None:
