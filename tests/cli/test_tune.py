@@ -8,6 +8,8 @@ import torchweld
 from torchweld.api import summarize
 from torchweld.lifecycle.choices import entry_for
 from torchweld.plan.file import PlanFile
+from torchweld.tune.tuner import Tuner
+from torchweld.wrappers import program_of
 
 SERVING = """
     import torch
@@ -84,3 +86,27 @@ def test_artifacts_fill_the_caches_of_a_fresh_machine(shell):
 
     assert run("one", "--save-artifacts", "code.bin").stdout == "[2.0, 2.0, 2.0]\n0\n"
     assert run("two", "--load-artifacts", "code.bin").stdout == "[2.0, 2.0, 2.0]\n1\n"
+
+
+@pytest.mark.parametrize("gains_alone", [True, False])
+def test_freezing_and_autotuning_are_tried_together_unless_freezing_is_kept(gains_alone, monkeypatch):
+    """The programs are real, and their times are made up."""
+    tried = []
+
+    def warmed_up(tuner, choices, real=Tuner._warmed_up):
+        tried.append(choices)
+        return real(tuner, ())
+
+    def side_by_side(tuner, one, other, rounds):
+        gains = {"freezing", "autotuning"} <= set(tried[-1]) or (gains_alone and tried[-1] == ("freezing",))
+        return [[1.0] * rounds, [0.5 if gains else 1.0] * rounds]
+
+    monkeypatch.setattr(Tuner, "_warmed_up", warmed_up)
+    monkeypatch.setattr(Tuner, "_side_by_side", side_by_side)
+    compiled = torchweld.compile(nn.Linear(4, 4), backend="eager")
+    tuner = Tuner(program_of(compiled))
+    with torch.no_grad():
+        compiled(torch.ones(2, 4))
+    rows = list(tuner.tune(["freezing", "autotuning"], rounds=3))
+    assert (rows[-1].choices, rows[-1].verdict) == (("freezing", "autotuning"), "kept")
+    assert len(rows) == (4 if gains_alone else 5)
