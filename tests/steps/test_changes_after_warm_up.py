@@ -186,3 +186,86 @@ def checkpointing(model, optimizer, x, y):
 def test_a_backward_that_needs_autograd_is_left_to_it(body):
     step = train(_job(body))
     assert "differentiate" not in {finding.repair for finding in summarize(step).findings}
+
+
+def test_a_wrapper_on_backward_is_called(monkeypatch):
+    real = torch.autograd.backward
+
+    def late(number, model, optimizer, kept):
+        def counting(*args, **kwargs):
+            kept.append(number)
+            return real(*args, **kwargs)
+
+        monkeypatch.setattr(torch.autograd, "backward", counting if number < 11 else real)
+
+    train(_job(), late=late)
+
+
+def keeping_the_old_values(model, optimizer, x, y):
+    model.zero_grad()
+    cross_entropy(model(x), y).backward()
+    earlier = vars(model).setdefault("earlier", {})
+    for weight in model.parameters():
+        before, earlier[weight] = earlier.get(weight, weight.data), weight.data
+        weight.data = weight.data - 0.1 * weight.grad + 0.9 * (weight.data - before)
+
+
+def masking_for_a_while(model, optimizer, x, y):
+    dense = model[0].weight.data
+    model[0].weight.data = dense * (x.max() < 50)
+    optimizer.zero_grad()
+    cross_entropy(model(x), y).backward()
+    model[0].weight.data = dense
+    optimizer.step()
+
+
+def deleting_gradients(model, optimizer, x, y):
+    cross_entropy(model(x), y).backward()
+    optimizer.step()
+    for weight in model.parameters():
+        del weight.grad
+
+
+def _large_at_the_end(number):
+    x, y = batch()
+    return x * 100 if number > 8 else x, y
+
+
+@pytest.mark.parametrize("body", [keeping_the_old_values, masking_for_a_while])
+def test_a_weight_that_is_given_other_memory(body):
+    train(_job(body), arguments=_large_at_the_end)
+
+
+def test_gradients_that_are_deleted():
+    assert_whole(train(_job(deleting_gradients)))
+
+
+def test_old_memory_is_updated_before_a_tensor_leaves_it():
+    def make():
+        model, kept = mlp(), []
+
+        def step(x, y):
+            with torch.no_grad():
+                result = model(x)
+                model[0].weight.add_(0.1)
+            model[0].weight.data = model[0].weight.data.clamp(-0.3, 0.3)
+            return result
+
+        return step, model, kept
+
+    train(make, late=lambda number, model, kept: kept.append(model[0].weight.detach()))
+
+
+def test_a_printed_step_number_needs_no_variant_for_each_value():
+    def make():
+        step, model, optimizer, _ = _job()()
+
+        def printing(x, y, number):
+            loss = step(x, y)
+            print(f"step {number:4} loss {loss.item():.2f}")
+
+        return printing, model, optimizer
+
+    step = train(make, arguments=lambda number: (*batch(), number))
+    assert_whole(step)
+    assert summarize(step).variants <= 2

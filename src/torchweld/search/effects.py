@@ -25,6 +25,7 @@ from torchweld.runtime.graph_call import GraphEffects
 from torchweld.runtime.overlap import Overlap
 from torchweld.runtime.staged_writes import StagedWrites
 from torchweld.search.plain_run import PlainRun
+from torchweld.search.repointing import require_unseen
 from torchweld.search.writes import is_a_running_statistic, written_parts
 from torchweld.verify.graph_run import stand_ins
 
@@ -38,6 +39,7 @@ def effects_of(
     built_in = [*graph.parameters(), *graph.buffers()]
     with modes_kept(), unobserved(), writes_undone([*given, *built_in]) as journal:
         before = [version(value) if isinstance(value, torch.Tensor) else None for value in given]
+        memory = {at: storage_key(value) for at, value in enumerate(given) if is_ordinary(value)}
         run = PlainRun(graph, given, journal)
         outputs = run.run(*given)
         if any(map(journal.wrote_to, built_in)):
@@ -45,6 +47,7 @@ def effects_of(
         draws = journal.drew_random
         written = [position for position, value in enumerate(given) if journal.wrote_to(value)]
         repointed = [position for position, value in enumerate(given) if journal.repointed(value)]
+        require_unseen(graph, given, outputs, {at: memory[at] for at in repointed if at in memory}, written)
         unversioned = [index for index, at in enumerate(written) if version(given[at]) == before[at]]
         history = History([*outputs, *(given[at] for at in written)], given, leaves, run.reads)
 

@@ -23,10 +23,11 @@ def one_gradient_for_each_tensor() -> Iterator[None]:
     def load(original: Any, tensor: Value, tx: Any, name: str) -> Value:
         return original(_first_stand_in(tensor, tx) if name in _NAMES else tensor, tx, name)
 
-    def store(original: Any, effects: Any, owner: Value, name: str, *rest: Any, **options: Any) -> None:
+    def store(original: Any, effects: Any, owner: Value, name: str, value: Value, *rest: Any, **options: Any) -> None:
         if name in _NAMES and isinstance(owner, variables.TensorVariable):
             owner = _first_stand_in(owner, InstructionTranslator.current_tx())
-        original(effects, owner, name, *rest, **options)
+            value = variables.ConstantVariable.create(None) if type(value) is variables.DeletedVariable else value
+        original(effects, owner, name, value, *rest, **options)
 
     with patched(variables.TensorVariable, "var_getattr", load), patched(SideEffects, "store_attr", store):
         yield

@@ -7,6 +7,7 @@ import logging
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
 from types import CodeType, FunctionType, ModuleType
@@ -17,12 +18,13 @@ from torch.fx import GraphModule
 from torchweld.causes import Cause
 from torchweld.host.dynamo.cursor import Cursor, Declined, Extent
 from torchweld.host.dynamo.cursor.special import messages
+from torchweld.host.dynamo.symbolic_text import symbolic_text_for
 from torchweld.host.dynamo.values import PREPARED, Recipe, Scope, Value
 from torchweld.host.eager.printed_tensors import PRINT_OPTS
 from torchweld.host.eager.tensors import may_draw, may_write_in_place
 from torchweld.plan.entry import Entry
 from torchweld.purity.functions import CACHED
-from torchweld.repairs.contract import Attempt, Obstacle, Repair, in_backward, where
+from torchweld.repairs.contract import Attempt, Obstacle, Repair, TraceRequest, in_backward, where
 from torchweld.repairs.defer import outlets
 from torchweld.repairs.defer.copies import Build, Message, MessageCopier, is_immutable
 from torchweld.repairs.defer.once import outlet_behind
@@ -70,6 +72,10 @@ class Defer(Repair):
         self._changed_later: dict[int, _Effect] = {}
         self._cached: set[CodeType] = set()
         self._sets_print_options = False
+
+    @classmethod
+    def while_tracing(cls, request: TraceRequest) -> AbstractContextManager[None]:
+        return symbolic_text_for(outlets.is_output_function)
 
     def call(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
         function = cursor.peek(callee)

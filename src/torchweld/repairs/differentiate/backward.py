@@ -43,8 +43,8 @@ def is_small(weights: Iterable[torch.Tensor]) -> bool:
     return len(sizes) <= POLICY.most_weights_in_a_step and sum(sizes) <= POLICY.most_bytes_in_a_step
 
 
-def trace_backward(cursor: Cursor, given: dict[str, Value]) -> list[Node]:
-    """Gives the graph's inputs that the backward reaches."""
+def trace_backward(cursor: Cursor, given: dict[str, Value]) -> list[Leaf]:
+    """Gives the leaves from before the call that the backward reaches."""
     roots = cursor.tensors_in(given["tensors"]) if "tensors" in given else []
     seeds = _seeds(cursor, given.get("gradient", given.get("grad_tensors")), len(roots))
     if "create_graph" in given and cursor.specialized(given["create_graph"]):
@@ -63,7 +63,7 @@ def trace_backward(cursor: Cursor, given: dict[str, Value]) -> list[Node]:
     if any(cursor.example(gradient).layout is not torch.strided for _, gradient in pairs):
         raise _declined("a gradient is sparse")
     cursor.call(_accumulate, [leaf for leaf, _ in pairs], [gradient for _, gradient in pairs])
-    return [cursor.node(leaf.value) for leaf in reached if leaf.real is not None]
+    return [leaf for leaf in reached if leaf.real is not None]
 
 
 def _accumulate(leaves: list[torch.Tensor], found: list[torch.Tensor]) -> None:

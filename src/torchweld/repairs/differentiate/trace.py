@@ -20,6 +20,8 @@ from torchweld.host.requirements import can
 from torchweld.plan.entry import Entry, Site
 from torchweld.repairs.contract import Attempt, Repair, TraceRequest, in_backward, where
 from torchweld.repairs.differentiate import backward, corrections, outputs, scalars, scaling
+from torchweld.repairs.differentiate.casts import uses_a_stale_cast
+from torchweld.repairs.differentiate.stage import StillLeaves
 from torchweld.runtime.autograd.inner_backward import InnerBackward
 from torchweld.runtime.stages import Lookup
 
@@ -115,7 +117,10 @@ class Differentiate(Repair):
     def _backward(self, cursor: Cursor, given: dict[str, Value]) -> Value | None:
         if cursor.in_subgraph or in_backward(cursor) or self.attempt.loops or self._is_watched:
             return None
-        self._leaves.update(backward.trace_backward(cursor, given))
+        leaves = backward.trace_backward(cursor, given)
+        self._leaves.update(cursor.node(leaf.value) for leaf in leaves)
+        if others := [leaf.value for leaf in leaves if type(leaf.real) is not torch.nn.Parameter]:
+            self.attempt.stages.append(StillLeaves([cursor.reader(value.source) for value in others]))
         self._record(*where(cursor), "backward() is called")
         return cursor.wrap(None)
 
@@ -134,6 +139,9 @@ class Differentiate(Repair):
             corrections.compute_once(graph)
         if self._entry is None:
             return
+        if uses_a_stale_cast(graph, self.attempt.request.modes[1]):
+            # No region could be given eager's casts, so there is no line to split at.
+            raise Declined("a weight is updated inside an autocast block, which goes on with its old cast", frames=())
         if why := outputs.why_not_whole(graph):
             raise self.attempt.decline(self._entry, why, Extent.REGION)
         inputs = graph.graph.find_nodes(op="placeholder")

@@ -1,5 +1,6 @@
 """A graph that holds its own backward: when autograd has nothing to add to it, and what its outputs then are."""
 
+import sys
 from operator import attrgetter
 from typing import Any, NoReturn
 
@@ -11,6 +12,7 @@ from torchweld.host.eager.modes import saves_elsewhere
 from torchweld.rank import is_distributed
 from torchweld.runtime.calls import Values
 
+_AUTOGRAD, _TENSOR = vars(torch.autograd), vars(sys.modules[torch.Tensor.register_hook.__module__])
 _IS_LEAF = attrgetter("is_leaf")
 
 
@@ -18,6 +20,9 @@ def why_autograd_is_needed() -> str | None:
     """Whatever the leaves are."""
     if is_distributed():
         return "other ranks may wait for the gradients"
+    function, method = torch.autograd.backward, torch.Tensor.backward
+    if getattr(function, "__globals__", None) is not _AUTOGRAD or getattr(method, "__globals__", None) is not _TENSOR:
+        return "the program has replaced it"
     if torch.is_anomaly_enabled():
         return "anomaly detection is on"
     return "hooks take what autograd saves" if saves_elsewhere() else None
