@@ -269,3 +269,22 @@ def test_a_printed_step_number_needs_no_variant_for_each_value():
     step = train(make, arguments=lambda number: (*batch(), number))
     assert_whole(step)
     assert summarize(step).variants <= 2
+
+
+def test_another_attribute_that_is_deleted_from_a_tensor():
+    def make():
+        model = mlp()
+
+        def step(x, y):
+            result = model(x).detach()
+            del x.label
+            return result, hasattr(x, "label")
+
+        return step, model
+
+    def arguments(number):
+        x, y = batch()
+        x.label = "fresh"
+        return x, y
+
+    train(make, arguments=arguments)

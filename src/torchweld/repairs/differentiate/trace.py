@@ -13,7 +13,7 @@ from torchweld.causes import Cause
 from torchweld.host.dynamo import optimizers
 from torchweld.host.dynamo.cursor import Cursor, Declined, Extent
 from torchweld.host.dynamo.cursor.special import gradients
-from torchweld.host.dynamo.gradient_slots import one_gradient_for_each_tensor
+from torchweld.host.dynamo.gradient_slots import deletions_kept, one_gradient_for_each_tensor
 from torchweld.host.dynamo.places import Frame
 from torchweld.host.dynamo.values import Value
 from torchweld.host.requirements import can
@@ -54,6 +54,7 @@ class Differentiate(Repair):
     @contextmanager
     def while_tracing(cls, request: TraceRequest) -> Iterator[None]:
         with ExitStack() as stack:
+            stack.enter_context(deletions_kept())
             if _may_act(request):
                 stack.enter_context(one_gradient_for_each_tensor())
                 stack.enter_context(optimizers.plain_optimizers(_is_small))
