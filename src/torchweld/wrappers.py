@@ -295,7 +295,7 @@ def _is_a_submodules_view(value: Any) -> bool:
 def _without_views(value: Any) -> Any:
     """What ``generate()`` stores on a module must not lead the original into compiled code."""
     if type(value) is MethodType and _is_a_submodules_view(value.__self__):
-        return MethodType(value.__func__, value.__self__._torchweld_original)
+        return MethodType(value.__func__, unwelded(value.__self__))
     return value._torchweld_original if _is_a_submodules_view(value) else value
 
 
