@@ -211,12 +211,11 @@ class GraphCheck:
             why = tensor_difference(got, want, reference=reference, others=others, allowed=self._tolerance)
         return why
 
-    def _values_under(self, mode: Any) -> dict[str, torch.Tensor]:
-        return blanked(self._all_values_under(mode), self._unwritten)
+    def _values_under(self, mode: Any, offloads: bool = False) -> dict[str, torch.Tensor]:
+        return blanked(self._all_values_under(mode, offloads), self._unwritten)
 
-    def _all_values_under(self, mode: Any) -> dict[str, torch.Tensor]:
+    def _all_values_under(self, mode: Any, offloads: bool = False) -> dict[str, torch.Tensor]:
         try:
-            offloads = isinstance(mode, Widening) and self.runner.is_on_accelerators
             return self.runner.run(self._graph, mode, offloads).values
         except Exception as error:
             if is_out_of_memory(error):
@@ -236,7 +235,13 @@ class GraphCheck:
 
     @cached_property
     def _reference(self) -> dict[str, torch.Tensor]:
-        return self._values_under(Widening(self._second_run[1]))
+        narrow = self._second_run[1]
+        offloads = self.runner.is_on_accelerators or self._want.ran_backward
+        values = self._values_under(Widening(narrow), offloads)
+        if offloads and not self.runner.is_on_accelerators and not values.keys() >= self._want.gradients.keys():
+            # torch.func refuses to run under hooks for saved tensors.
+            return self._values_under(Widening(narrow))
+        return values
 
     @cached_property
     def _drawn(self) -> set[str]:

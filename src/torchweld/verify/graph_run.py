@@ -17,10 +17,12 @@ from torchweld.observe.stand_ins import private_copies, stand_ins
 from torchweld.observe.streams import RandomState
 from torchweld.verify import gradient_sums
 from torchweld.verify.host_first import HostFirst
+from torchweld.verify.spilling import activations_on_disk
 from torchweld.verify.strides import Strides
 
 GRADIENT = "the gradient of"
 _PRECAUTION_BYTES = 1 << 26
+_COMMON_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 Mode = AbstractContextManager[Any] | None
 
 
@@ -67,7 +69,7 @@ class _Precaution:
         written = []
         for name, tensor in self._tensors.items():
             copy = self._copies.get(name)
-            if copy is not None and not bool(((tensor == copy) | (copy != copy)).all()):
+            if copy is not None and not _is_unchanged(tensor, copy):
                 with torch.inference_mode(tensor.is_inference()), torch.no_grad():
                     tensor.detach().copy_(copy)
                 written.append(name)
@@ -75,6 +77,13 @@ class _Precaution:
                 written.append(name)
             set_version(tensor, self._versions[name])
         return written
+
+
+def _is_unchanged(tensor: torch.Tensor, copy: torch.Tensor) -> bool:
+    """The first test needs no memory, and fails only for a write or a NaN."""
+    return (tensor.dtype in _COMMON_TYPES and torch.equal(tensor, copy)) or bool(
+        ((tensor == copy) | (copy != copy)).all()
+    )
 
 
 class GraphRunner:
@@ -128,8 +137,8 @@ class GraphRunner:
                 self._saved = {name: SavedTensor(self._tensors[name]) for name in self.written}
 
     def run(self, function: Callable[..., Any], mode: Mode = None, offloads: bool = False) -> Outcome:
-        """``offloads``: what the backward needs waits on the host."""
-        with isolated(), torch.autograd.graph.save_on_cpu() if offloads else nullcontext():
+        """``offloads``: what the backward needs waits on the host, or on disk if that is where it is made."""
+        with isolated(), self._offloading() if offloads else nullcontext():
             constants = {name: tensor for name, tensor in self._tensors.items() if name not in self._saved}
             if self._private is not None:
                 constants = {name: tensor for name, tensor in constants.items() if id(tensor) in self._private}
@@ -142,6 +151,11 @@ class GraphRunner:
                     saved.restore()
             outcome.overwritten = overwritten
             return outcome
+
+    def _offloading(self) -> AbstractContextManager[Any]:
+        if self.is_on_accelerators:
+            return torch.autograd.graph.save_on_cpu()
+        return activations_on_disk(self._tensors.values())
 
     def _run(self, function: Callable[..., Any], mode: Mode, wrote_to: Callable[[Any], bool]) -> Outcome:
         outcome = Outcome()

@@ -85,7 +85,7 @@ class Widening(OperatorRewrite):
 
     def __init__(self, narrow: NarrowCalls) -> None:
         super().__init__()
-        self._dtypes = narrow.dtypes
+        self._dtypes = {name: dtypes.copy() for name, dtypes in narrow.dtypes.items()}
         self._widen = partial(_widened, _HALF_TO_FULL if narrow.multiplies_in_half else _WIDER)
         self._agreeing = _AgreeingTypes(self._widen)
 
