@@ -214,6 +214,10 @@ REQUIREMENTS = (
         async_compile.AsyncCompile.wait async_compile.AsyncCompile.cpp_pybinding runtime.runtime_utils.cache_dir
         _inductor.codecache.CppPythonBindingsCodeCache: load_async load_pybinding load_pybinding_async""",
         loads_inductor=True),
+    Requirement("speed", "loading code without the compiler",
+        """_inductor: select_algorithm.extern_kernels codecache._reload_python_module codecache.PyCodeCache.write
+        codecache.FxGraphCache.cache_hit_post_compile decomposition.select_decomp_table debug""",
+        since=(2, 13), loads_inductor=True),
     Requirement("speed", "sharing a precompiled header", "_inductor.codecache: _precompile_header",
         since=(2, 10), loads_inductor=True),
     Requirement("speed", "leaving a damaged cache", "_inductor.codecache: CppCodeCache.cache cache_dir get_lock_dir",

@@ -13,6 +13,7 @@ from torchweld.host.eager.isolation import active_autocast
 from torchweld.host.eager.modes import AUTOCAST_DEVICES, modes_kept
 from torchweld.host.inductor.kernel_batches import Kernel
 from torchweld.host.inductor.kernel_files import KernelFile, files_for, kernels_from
+from torchweld.host.inductor.light_imports import entry_from, light_imports, plain_externs
 from torchweld.host.opaque_operators import definitions
 from torchweld.host.patching import patched
 from torchweld.host.pickling.marks import Reduction, Unportable, remade_by
@@ -28,6 +29,7 @@ class SavedCode:
     """Each defines an operator of torchweld's that the code calls by name."""
     options: Mapping[str, Any]
     autocast: tuple[tuple[str, torch.dtype], ...]
+    externs: frozenset[str] = frozenset()
 
     def load(self) -> Callable[..., Any]:
         from torch._functorch._aot_autograd.aot_autograd_result import deserialize_bundled_cache_entry
@@ -41,7 +43,8 @@ class SavedCode:
             # torch decides as it loads whether the code is to switch autocast off.
             for device in AUTOCAST_DEVICES:
                 torch.set_autocast_enabled(device, device in dict(self.autocast))
-            run = deserialize_bundled_cache_entry(pickle.loads(self.entry))
+            with light_imports(self.externs):
+                run = deserialize_bundled_cache_entry(entry_from(self.entry))
         if self.key is not None:
             CacheArtifactManager.record_artifact(AOTAutogradCacheArtifact.type(), self.key, self.entry)
         return run
@@ -106,8 +109,9 @@ def compile_saveably(
         if saved is None:
             raise Unportable("torch cannot save its compiled code")
         operators = [define for name, define in definitions.items() if name.encode() in saved]
+        externs = plain_externs() if b"extern_kernels" in saved else frozenset()
         return SavedCode.load, (
-            SavedCode(saved, next(iter(keys), None), files_for(saved), operators, options, autocast),
+            SavedCode(saved, next(iter(keys), None), files_for(saved), operators, options, autocast, externs),
         )
 
     return remade_by(compiled, reduce) if hasattr(compiled, "serialize") else compiled
