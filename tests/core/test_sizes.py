@@ -23,6 +23,28 @@ def test_one_symbolic_variant_serves_a_batch_of_one(train, dynamic, variants):
     assert summarize(compiled).traces == variants
 
 
+@widens
+@pytest.mark.parametrize("train", [False, True])
+def test_a_product_with_a_slice_serves_a_batch_of_one(train):
+    class Head(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.sin()[:, -1:])
+
+    compiled = agree(lambda: Head(4, 3, bias=False), BATCHES, train=train, backend="aot_eager", dynamic=True)
+    assert summarize(compiled).traces == 1
+
+
+def test_an_argument_that_comes_late_may_be_a_view_or_not():
+    def program(x, mask=None):
+        return x.sin() if mask is None else x.sin() * mask
+
+    def call(rows, is_a_view):
+        return torch.randn(rows, 4), torch.randn(rows, 2, 2).flatten(1) if is_a_view else torch.randn(rows, 4)
+
+    calls = [*tensors((3, 4), (5, 4), rounds=1), call(6, True), *(call(rows, False) for rows in (7, 8, 9, 10))]
+    assert summarize(agree(lambda: program, calls, backend="aot_eager")).traces == 3
+
+
 def write_through_a_copy(x):
     y = x.sin()
     y.transpose(0, 1).reshape(-1, 4).zero_()
@@ -43,6 +65,9 @@ def returns_a_copy(x):
         lambda x: x * 2 if len(x) == 1 else x * 3,
         lambda x: torch.cat([x[1:], x[:2]]).sum(0) + x[:-1].sum(),
         lambda x: x + x[:, 0].unsqueeze(1),
+        lambda x: x.transpose(0, 1)[:2] @ x[0].t(),
+        lambda x: x[0] @ x[:, -1:].mT,
+        lambda x: x.unsqueeze(1) @ x.mT,
         write_through_a_copy,
     ],
 )

@@ -39,6 +39,7 @@ _LAYING_OUT = (
     "_compute_stride",
     "compare_sizes",
     "should_expand",
+    "matmul",
     "_get_output_tensor_from_cache_entry",
     "_is_non_overlapping_and_dense_or_false",
 )

@@ -62,7 +62,10 @@ def inputs_requiring_gradients(cursor: Cursor) -> list[tuple[torch.fx.Node, torc
 
 
 def is_an_argument(path: str) -> bool:
-    """Whether a path leads into the call's arguments, and not to the weights or the state of a module among them."""
+    """Whether a path leads into the call's arguments, and not to the weights or the state of a module among them.
+
+    Nor does the tensor count that an argument is a view of. Guards on its sizes would fail for one that is no view.
+    """
     return path.startswith(("L['args']", "L['kwargs']")) and not any(
-        part in path for part in ("._modules", "._buffers")
+        part in path for part in ("._modules", "._buffers", "._base")
     )
