@@ -4,10 +4,11 @@ No guard watches it, and what it reads is built into the compiled code. Another 
 only if all of it is the same there.
 """
 
+import inspect
 import pkgutil
 from collections.abc import Iterator
 from contextlib import suppress
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodDescriptorType, ModuleType
 from typing import Any
 
 import torch
@@ -121,7 +122,10 @@ def _is_a_patch(member: object) -> bool:
 def require_unpatched(module: GraphModule) -> None:
     patches = patches_of_torch()
     pending: list[Any] = [node.target for node in _calls(module)] if patches else []
-    names = {target for target in pending if type(target) is str}
+    # A native method does not go by way of the function that has its name.
+    methods = {name: inspect.getattr_static(torch.Tensor, name, None) for name in pending if type(name) is str}
+    names = {name for name, method in methods.items() if type(method) is not MethodDescriptorType}
+    pending += methods.values()
     while pending:
         if type(function := pending.pop()) is FunctionType:
             new = _names_in(function.__code__) - names
