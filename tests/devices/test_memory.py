@@ -1,5 +1,6 @@
 """A device that is nearly full, through an operator whose results draw on a budget."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +11,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import torchweld
 from torchweld.api import summarize
+from torchweld.lifecycle import learner
+from torchweld.policy import POLICY
 
 Pool = SimpleNamespace(limit=0, peak=0, blocks={})
 
@@ -95,6 +98,15 @@ def test_large_activations_are_held_once():
     rows = 1 << 15
     train(Hungry(False), [rows] * 5, limit=1 << 40)
     assert Pool.peak == 64 * rows
+
+
+def test_the_search_comes_before_the_gradients_where_they_outweigh_the_activations(monkeypatch):
+    """On the second call, its backward would hold a second set of them."""
+    monkeypatch.setattr(learner, "POLICY", replace(POLICY, most_activations_beside_a_search=0))
+    for rows, traces in ((2, 1), (200, 0)):
+        compiled = torchweld.compile(nn.Sequential(nn.Linear(64, 64), nn.Tanh()), backend="eager")
+        compiled(torch.randn(rows, 64))
+        assert summarize(compiled).traces == traces
 
 
 @pytest.mark.parametrize("when", ["compiling", "running"])

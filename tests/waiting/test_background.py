@@ -2,6 +2,7 @@
 
 import dataclasses
 import errno
+import gc
 import inspect
 import os
 import signal
@@ -55,6 +56,11 @@ def for_even_rows(graph, examples):
     (rows,) = [size for size in examples if isinstance(size, torch.SymInt)] or [None]
     is_even = rows is None or bool(rows % 2 == 0)
     return lambda *given: graph.forward(*given) if rows is None or is_even == (given[0] % 2 == 0) else (None,)
+
+def packs_its_results(graph, examples):
+    is_mended = any(node.target == "copy_" for node in graph.graph.nodes)
+    forward = graph.forward
+    return forward if is_mended else lambda *given: [result.contiguous() for result in forward(*given)]
 
 def fatal(graph, examples):
     os.abort()
@@ -196,6 +202,38 @@ def test_a_compilers_fault_is_contained(backend, program, start):
     compiled = torchweld.compile(getattr(module, program.__name__), backend=getattr(module, backend), background=True)
     settle(compiled, program, rounds=7)
     assert "contain" in repairs_of(compiled) and compiled_answers(compiled) and not notes_of(compiled)
+
+
+@needs_saved_code
+def test_other_strides_are_mended_with_no_second_trace_and_no_tensors(start, monkeypatch, tmp_path):
+    sent, send = [], worker.Ticket.send
+    monkeypatch.setattr(worker.Ticket, "send", lambda ticket: sent.append(ticket.job) or send(ticket))
+    worker._worker.stop()
+    job = start(BACKENDS + "def program(x):\n    return x.t().sin() * 2\n")
+    for traces in (1, 0):
+        compiled = torchweld.compile(job.program, backend=job.packs_its_results, background=True, cache=tmp_path / "c")
+        settle(compiled, job.program, rounds=6)
+        assert compiled(X).stride() == job.program(X).stride() == (1, 4)
+        assert compiled_answers(compiled) and summarize(compiled).traces == traces
+    assert sent[-1].restride and all(job.inputs is None for job in sent)
+
+
+@needs_saved_code
+def test_a_variant_with_mended_strides_goes_when_a_guarded_object_dies(start):
+    worker._worker.stop()
+    job = start(BACKENDS + "act = lambda x: x.sin()\ndef program(x):\n    return act(x.t()) * 2\n")
+    job.Local = type("Local", (), {"gain": 2})
+    holder = [job.Local()]
+    del job.Local
+    compiled = torchweld.compile(
+        lambda x: job.program(x) * holder[0].gain, backend=job.packs_its_results, background=True
+    )
+    settle(compiled, lambda x: job.program(x) * 2, rounds=6)
+    assert compiled_answers(compiled) and summarize(compiled).traces == 1
+    (variant,) = torchweld.api._program(compiled).variants()
+    holder.clear()
+    gc.collect()
+    assert not variant.state.serves
 
 
 @needs_saved_code
@@ -343,6 +381,19 @@ def test_a_patch_of_torch_is_compiled_in_place(monkeypatch):
     compiled = torchweld.compile(program, backend="aot_eager", background=True, verify=False)
     settle(compiled, program)
     assert compiled_answers(compiled) and "has replaced torch's layer_norm" in notes_of(compiled)
+
+
+@needs_saved_code
+@pytest.mark.parametrize(("name", "is_reached"), [("erf", False), ("norm", True)])
+def test_a_patched_function_holds_a_method_back_only_if_that_calls_it(name, is_reached, monkeypatch):
+    def program(x):
+        return x.erf().norm().sin()
+
+    original = getattr(torch, name)
+    monkeypatch.setattr(torch, name, lambda *given, **options: original(*given, **options) * 3)
+    compiled = torchweld.compile(program, backend="aot_eager", background=True, verify=False)
+    settle(compiled, program)
+    assert compiled_answers(compiled) and ("has replaced torch's" in notes_of(compiled)) == is_reached
 
 
 @needs_saved_code

@@ -85,6 +85,7 @@ def _compile(job: Job, inputs: list[object] | None) -> Reply:
                 reconsider=reconsider,
                 bucket_bytes=order.bucket_bytes,
                 is_checked_later=True,
+                restride=job.restride,
             )
         except Exception as error:
             if is_dynamo_signal(error) and floats != order.fixed_floats:

@@ -5,7 +5,7 @@ import os
 import pickle
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch.fx import GraphModule
@@ -23,6 +23,7 @@ from torchweld.host.pickling.objects import Pickler, Unpickler
 from torchweld.observe.stand_ins import as_intermediate
 from torchweld.plan.entry import Entry
 from torchweld.runtime.calls import Values
+from torchweld.verify.strides import Strides
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ class Job:
     """The digest of each custom operator's Python, which must be the same in the worker."""
     inputs: bytes | None
     """Sent only for the search for a wrong result."""
+    restride: dict[int, Strides] = field(default_factory=dict)
+    """Eager's strides, for the outputs that lacked them in the code of an earlier reply."""
 
     @classmethod
     def of(

@@ -1,5 +1,6 @@
 """One program's entries in a cache: a file for each variant, and a record of how its regions came about."""
 
+import hashlib
 import pickle
 import sys
 from collections.abc import Collection, Iterable
@@ -13,6 +14,7 @@ from torchweld.background.job import loaded
 from torchweld.cache.folder import Folder, Stored, Unusable
 from torchweld.cache.origin import origin, place_in_the_job
 from torchweld.cache.packing import Surroundings, unpacked
+from torchweld.cache.passed_checks import PassedChecks
 from torchweld.contain import CompiledGraph
 from torchweld.host.dynamo.fingerprints import digest, file_digest
 from torchweld.host.dynamo.saved_trace import Differs
@@ -33,6 +35,13 @@ class SavedVariant:
     arguments: list[str]
     """A sketch of the call that it was traced on."""
     trace: bytes
+
+
+@dataclass(frozen=True)
+class LoadedVariant:
+    traced: Traced
+    name: str
+    passed: PassedChecks | None
 
 
 @dataclass
@@ -59,8 +68,10 @@ class ProgramCache:
         self._ledger = ledger
         self._taken: set[str] = set()
         """The entries that this program has loaded or written, or has found unusable."""
-        self._code: dict[str, CompiledGraph] = {}
-        """Loaded ahead of the calls."""
+        self._code: dict[bytes, CompiledGraph] = {}
+        """Loaded ahead of the calls, by the digest of its entry's content."""
+        self._contents: dict[str, bytes] = {}
+        """That digest, for each entry in use. Another process may put other code under the same name."""
 
     @cached_property
     def _origin(self) -> dict[str, str]:
@@ -78,9 +89,9 @@ class ProgramCache:
                 raise Unusable(f"is foreign, as it was made with another {what}")
         return stored
 
-    def _write(self, name: str, about: dict[str, object], content: object) -> bool:
+    def _write(self, name: str, about: dict[str, object], content: bytes) -> bool:
         try:
-            self._folder.write(name, Stored({"origin": self._origin, **about}, pickle.dumps(content)))
+            self._folder.write(name, Stored({"origin": self._origin, **about}, content))
         except OSError as error:
             self._ledger.note(f"the cache could not be written ({error.strerror or error})")
             return False
@@ -88,8 +99,8 @@ class ProgramCache:
 
     # Variants
 
-    def load(self, region: str, call: Call, surroundings: Surroundings) -> tuple[Traced, str] | None:
-        """A variant that fits the call, and its entry's name. If there is none, the report says why each is not."""
+    def load(self, region: str, call: Call, surroundings: Surroundings) -> LoadedVariant | None:
+        """A variant that fits the call. If there is none, the report says why each is not."""
         unused: dict[str, str] = {}
         candidates = {}
         for name in self._folder.names(f"{self._prefix}-{digest(region)}-"):
@@ -102,8 +113,9 @@ class ProgramCache:
         nearest = sorted(candidates, key=lambda name: len(arguments ^ set(candidates[name].about["arguments"])))
         for name in nearest[: POLICY.most_entries_tried]:
             trace, code = pickle.loads(candidates[name].content)
+            content = _digest_of(candidates[name].content)
             try:
-                traced = unpacked(trace, call, surroundings, partial(self._loaded, name, code))
+                traced = unpacked(trace, call, surroundings, partial(self._loaded, content, code))
             except Differs as difference:
                 unused[name] = f"is stale or for other calls, as it differs in {difference}"
             except Unusable as why:
@@ -113,13 +125,14 @@ class ProgramCache:
                 self._taken.add(name)
                 self._folder.note_use(name)
                 self._ledger.note_unused_entries({}, used=name)
-                return traced, name
+                self._contents[name] = content
+                return LoadedVariant(traced, name, PassedChecks.from_json(candidates[name].about.get("passed")))
         self._ledger.note_unused_entries(dict(list(unused.items())[: POLICY.most_entries_named]))
         return None
 
-    def _loaded(self, name: str, code: bytes) -> CompiledGraph:
+    def _loaded(self, content: bytes, code: bytes) -> CompiledGraph:
         try:
-            return self._code.pop(name, None) or loading_with_a_private_cache(lambda: loaded(code))
+            return self._code.pop(content, None) or loading_with_a_private_cache(lambda: loaded(code))
         except Exception as error:
             raise Unusable(f"has code that does not load ({describe(error)})") from None
 
@@ -128,14 +141,23 @@ class ProgramCache:
         for name in self._folder.names(f"{self._prefix}-*-"):
             with suppress(Unusable):
                 if name not in self._taken and (stored := self._read(name)):
-                    self._code[name] = self._loaded(name, pickle.loads(stored.content)[1])
+                    content = _digest_of(stored.content)
+                    self._code[content] = self._loaded(content, pickle.loads(stored.content)[1])
 
-    def save(self, region: str, variant: SavedVariant, code: bytes) -> str | None:
+    def save(self, region: str, variant: SavedVariant, code: bytes, passed: PassedChecks | None) -> str | None:
         """The new entry's name."""
         name = f"{self._prefix}-{digest(region)}-{digest((variant.identity, self._origin))}"
         self._taken.add(name)
         about: dict[str, object] = {"program": self._ledger.name, "region": region, "arguments": variant.arguments}
-        return name if self._write(name, about, (variant.trace, code)) else None
+        content = pickle.dumps((variant.trace, code))
+        self._contents[name] = _digest_of(content)
+        return name if self._write(name, {**about, "passed": passed and passed.to_json()}, content) else None
+
+    def note_checks(self, name: str, passed: PassedChecks) -> None:
+        """A folder that is only there to be read is no news for the report."""
+        with suppress(Unusable, OSError):
+            if (stored := self._read(name)) and _digest_of(stored.content) == self._contents.get(name):
+                self._folder.write(name, Stored({**stored.about, "passed": passed.to_json()}, stored.content))
 
     def remove(self, name: str) -> None:
         self._folder.remove(name)
@@ -163,7 +185,7 @@ class ProgramCache:
     def keep_entries(self, entries: Iterable[Entry]) -> None:
         if set(kept := list(entries)) != set(self._record.entries):
             self._record.entries = kept
-            self._write(self._record_name, {"program": self._ledger.name}, self._record)
+            self._write_record()
 
     def is_too_small(self, region: str) -> bool:
         files = self._record.too_small.get(region)
@@ -172,7 +194,14 @@ class ProgramCache:
     def note_too_small(self, region: str, modules: Collection[str]) -> None:
         if None not in (files := _digests(modules)).values():
             self._record.too_small[region] = files
-            self._write(self._record_name, {"program": self._ledger.name}, self._record)
+            self._write_record()
+
+    def _write_record(self) -> None:
+        self._write(self._record_name, {"program": self._ledger.name}, pickle.dumps(self._record))
+
+
+def _digest_of(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()
 
 
 def _digests(modules: Collection[str]) -> dict[str, str | None]:

@@ -1,6 +1,6 @@
 """Compile, check, contain what fails, and compile again."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -70,6 +70,7 @@ def compile_graph(
     reconsider: Callable[[BaseException], None] = lambda error: None,
     bucket_bytes: int | None = None,
     is_checked_later: bool = False,
+    restride: Mapping[int, Strides] | None = None,
 ) -> CompiledGraph:
     """Compile ``graph`` from inside a Dynamo backend. No fault of the compiler is raised, and ``graph`` is not changed.
 
@@ -77,11 +78,11 @@ def compile_graph(
     for this graph went wrong on a later call, so that none of it may come from torch's caches. What the graph itself
     raises when it runs plainly is raised. ``reconsider`` is shown a crash before any search, and may raise too.
     ``bucket_bytes`` asks for a part for each such amount of gradients, provided that the parts pass the check:
-    this one, or with ``is_checked_later`` the caller's.
+    this one, or with ``is_checked_later`` the caller's. ``restride`` has the strides that such a check has missed.
     """
     subject = Subject(graph, example_inputs, real_inputs, backend.eager_random, backend.tolerance)
     # A listener wants the smallest failing graph, which only a new search finds.
-    compilation = _Compilation(subject, backend, () if anybody_listens() else known, progress, distrust)
+    compilation = _Compilation(subject, backend, () if anybody_listens() else known, progress, distrust, restride or {})
     came_from_cache = watch_cache()
     may_cut = real_inputs is not None or is_checked_later
     compiled = (compilation.in_buckets(bucket_bytes) if bucket_bytes and may_cut else None) or compilation.finish(
@@ -99,6 +100,7 @@ class _Compilation:
         known: Sequence[Entry],
         progress: Callable[[str], None],
         distrust: bool,
+        restride: Mapping[int, Strides],
     ) -> None:
         self._whole = subject
         self._backend = backend
@@ -108,7 +110,7 @@ class _Compilation:
         self._known = [found for entry in entries if (found := remembered(self._subject, backend.name, entry))]
         self._diagnoses: list[FaultDiagnosis] = []
         self._workarounds = Workarounds()
-        self._restride: dict[int, Strides] = {}
+        self._restride = dict(restride)
 
     @cached_property
     def _ordered(self) -> Subject:

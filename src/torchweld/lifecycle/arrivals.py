@@ -1,8 +1,11 @@
 """A region's variants whose graphs are with the worker. Eager answers the calls that fit them."""
 
 import time
+from collections.abc import Mapping
+from dataclasses import replace
 
 from torchweld.background.job import Compiled, Crashed, FixFloats, Lost, Refused, Reply, loaded
+from torchweld.background.worker import Ticket
 from torchweld.host.dynamo.tracer import quiet
 from torchweld.host.inductor.toolchain import loading_with_a_private_cache
 from torchweld.lifecycle.variants import TrackedVariant, Variants
@@ -13,6 +16,7 @@ from torchweld.search.context import Context
 from torchweld.search.offloading import Offloaded
 from torchweld.search.search import Search
 from torchweld.verify.graph_check import describe
+from torchweld.verify.strides import Strides
 
 
 class Arrivals:
@@ -43,6 +47,16 @@ class Arrivals:
     def drop_one_seen_once(self) -> None:
         if unsent := [variant for variant, job in self._jobs() if not job.ticket.is_sent]:
             self._variants.retire(unsent[-1], is_at_fault=False)
+
+    def with_strides(self, variant: TrackedVariant, restride: Mapping[int, Strides]) -> TrackedVariant | None:
+        """Its successor, whose outputs are copied into these strides. That takes no trace, and none of the tensors."""
+        job = variant.answered_job
+        if job is None or variant.offloaded_graph is None or restride.keys() <= job.restride.keys():
+            return None
+        ticket = Ticket(replace(job, restride={**job.restride, **restride}))
+        successor = TrackedVariant(variant.traced, Offloaded(ticket, variant.offloaded_graph))
+        successor.saved_trace = variant.saved_trace
+        return successor
 
     def under_way(self) -> int:
         """How many jobs the worker has yet to answer."""
@@ -88,5 +102,6 @@ class Arrivals:
         finally:
             self._context.ledger.seconds += time.monotonic() - start
         variant.offloaded_graph = job.graph
+        variant.answered_job = job.ticket.job if job.ticket.job.inputs is None else None
         variant.saved_code = code if variant.saved_trace else None
         self._variants.has_arrived(variant, compiled)

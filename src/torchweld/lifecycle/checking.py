@@ -1,15 +1,17 @@
 """Putting a variant through its checks on one call, which eager answers."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
 
+from torchweld.cache.passed_checks import with_one_more
 from torchweld.host.dynamo.tracer import quiet
 from torchweld.host.eager.devices import devices_of, is_out_of_memory
 from torchweld.host.eager.tensors import is_leaf
 from torchweld.internal import is_our_bug
+from torchweld.lifecycle.brief_check import BriefCheck
 from torchweld.lifecycle.calls import OpenCall
 from torchweld.lifecycle.trial import run_trial
 from torchweld.lifecycle.variants import TrackedVariant, Variants
@@ -23,6 +25,7 @@ from torchweld.search.context import Context
 from torchweld.verify.call_check import CHECKED, CallCheck, CannotTakeBack, Mismatch
 from torchweld.verify.gradient_sums import are_large
 from torchweld.verify.graph_check import Verdict, check_graph
+from torchweld.verify.strides import Strides
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,9 @@ class CheckResult:
     backend_is_wrong: bool = False
     needs_its_trace: bool = False
     """What a worker compiled has a fault that only a repair can mend, inside the trace."""
+    restride: Mapping[int, Strides] = field(default_factory=dict)
+    """Where the backend is wrong in its strides alone: eager's, by output."""
+    is_brief: bool = False
 
 
 @dataclass(frozen=True)
@@ -49,15 +55,19 @@ class Checker:
         graph = variant.traced.graph
         trial: CallCheck | NoAnswer | Exception
         verdict = None
+        brief = BriefCheck(variant, self.context.backend)
         with quiet(), random_streams_kept():
             try:
-                trial = run_trial(variant, open_call.call)
-                if isinstance(trial, CallCheck):
+                trial = run_trial(variant, open_call.call, brief.code_for)
+                if isinstance(trial, CallCheck) and not brief.applies:
                     verdict = self._check_graph(variant, trial.inputs, open_call.call, just_compiled)
             except Exception as error:
                 if is_our_bug(error):
                     raise
                 trial = error.with_traceback(None)
+        if brief.has_raised(trial):
+            variant.may_check_briefly = False
+            return self.check(variant, open_call, just_compiled)
         if isinstance(trial, CannotTakeBack):
             return self._use_unchecked(variant, open_call, str(trial))
         if isinstance(trial, NoAnswer):
@@ -72,7 +82,7 @@ class Checker:
         if isinstance(trial, Exception):
             return CheckResult(open_call.eager(), Mismatch(f"the call raises {type(trial).__name__}: {trial}"))
         if verdict is not None and verdict.failure:
-            return CheckResult(UNFIT, backend_is_wrong=True)
+            return CheckResult(UNFIT, backend_is_wrong=True, restride=verdict.restride)
         if verdict and verdict.backward_raises and variant.traced.kernels and variant.offloaded_graph is not None:
             return CheckResult(UNFIT, needs_its_trace=True)
 
@@ -80,12 +90,18 @@ class Checker:
         mismatch = trial.compare(answer)
         if not graph.has_double_backward:
             double_backward.notice(answer, lambda: self.give_up("its backward needs eager's own autograd graph"))
+        variant.may_check_briefly = False
         if mismatch is None:
             self._passed(variant, trial.inputs, verdict, open_call.call)
+            if brief.applies:
+                brief.has_passed(trial.inputs, self.context.ledger)
+        elif brief.has_run_the_code:
+            # Rounding may be all that differs. The next call brings the full checks, which can tell.
+            return CheckResult(answer)
         elif mismatch.may_be_lazy_setup and variant.doubts < POLICY.most_doubts:
             variant.doubts += 1
             return CheckResult(answer)
-        return CheckResult(answer, mismatch)
+        return CheckResult(answer, mismatch, is_brief=brief.applies)
 
     def _without_room(self, variant: TrackedVariant, open_call: OpenCall) -> CheckResult:
         """The variant waits for a call with room for its check. The learner sees to it if eager has none."""
@@ -147,7 +163,10 @@ class Checker:
             is_weak = not verdict.conclusive and variant.checks < POLICY.most_inconclusive_checks
             if not novelty.watch_zeros(inputs if is_weak else ()) and is_weak:
                 return
-            novelty.note_check(inputs, is_first=not variant.state.serves)
+            novelty.note_check(inputs, is_first=not (variant.state.serves or variant.passed))
+            if verdict.conclusive and self.context.keeps_variants:
+                told = [*verdict.checked], [*verdict.unchecked]
+                variant.passed = with_one_more(variant.passed, novelty, inputs, *told)
             ledger.largest_error = max(ledger.largest_error or 0.0, verdict.largest_error)
         ledger.checked.update(dict.fromkeys((CHECKED, *(verdict.checked if verdict else ()))))
         ledger.unchecked.update(dict.fromkeys(verdict.unchecked if verdict else ()))

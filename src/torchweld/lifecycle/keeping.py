@@ -32,9 +32,13 @@ class Keeping:
         if found is None:
             return None
         log.debug("%s: loaded a variant from the cache", self._name)
-        variant = TrackedVariant(found[0])
-        variant.entry = found[1]
+        variant = TrackedVariant(found.traced)
+        variant.entry = found.name
         variant.is_loaded = True
+        if found.passed is not None:
+            found.passed.resume(variant.traced.graph.novelty)
+            variant.passed = variant.passed_in_entry = found.passed
+            variant.may_check_briefly = True
         self._search.memory.keep_alive += variant.traced.kernels
         self._context.ledger.loaded += 1
         return variant
@@ -51,11 +55,17 @@ class Keeping:
         finally:
             traced.captured.forget_the_call()
 
+    def was_checked(self, variant: TrackedVariant) -> None:
+        if variant.entry is not None and variant.passed is not None and variant.passed != variant.passed_in_entry:
+            self.cache.note_checks(variant.entry, variant.passed)
+            variant.passed_in_entry = variant.passed
+
     def has_moved(self, variant: TrackedVariant, is_at_fault: bool) -> None:
         if variant.state.serves and variant.saved_trace and variant.saved_code:
             # Plain graphs that stand in for a broken compiler would outlive its repair.
             if not variant.traced.compiled.is_makeshift:
-                variant.entry = self.cache.save(self._name, variant.saved_trace, variant.saved_code)
+                variant.entry = self.cache.save(self._name, variant.saved_trace, variant.saved_code, variant.passed)
+                variant.passed_in_entry = variant.passed
             variant.saved_trace = variant.saved_code = None
         elif variant.state is VariantState.RETIRED and is_at_fault and variant.entry is not None:
             self.cache.remove(variant.entry)

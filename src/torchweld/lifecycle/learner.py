@@ -263,8 +263,10 @@ class Learner:
         if block_call is not None:
             self._split(call, block_call)
             return answer
-        # A search runs the graph, and so would hold a second set of activations beside the answer's.
-        if not self._context.fullgraph and values_in_history(answer, given) > POLICY.most_activations_beside_a_search:
+        # A search runs the graph and its backward. Now it would hold a second set of activations beside the answer's,
+        # and on the next call a second set of gradients.
+        activations, gradients = values_in_history(answer, given)
+        if not self._context.fullgraph and activations > max(POLICY.most_activations_beside_a_search, gradients):
             return answer
         result = self._run_search(Call(call.fn, *arguments.as_it_was(given)))
         if isinstance(result, Blocked) and result.obstacle.cause is not Cause.NOT_A_COMPILE_BUG:
@@ -331,15 +333,17 @@ class Learner:
 
     def _check(self, variant: TrackedVariant, open_call: OpenCall, just_compiled: bool = False) -> object:
         result = self._checker.check(variant, open_call, just_compiled)
+        is_untried = variant.is_loaded and (variant.state is VariantState.PENDING or result.is_brief)
         if result.answer is MISSED:
             open_call.missed.append(variant)
             self.note_miss(variant)
-        elif (
-            variant.is_loaded and variant.state is VariantState.PENDING and (result.backend_is_wrong or result.mismatch)
-        ):
+        elif is_untried and (result.backend_is_wrong or result.mismatch):
             # Something that no guard holds has changed since it was saved. That says nothing against a new trace.
             self._context.ledger.note_unused_entries({str(variant.entry): "is stale, as it fails its check"})
             self.variants.reject(variant)
+        elif self.state.is_learning and (successor := self.arrivals.with_strides(variant, result.restride)):
+            self.variants.retire(variant)
+            self._added(successor, open_call.call, "it replaces one whose results had other strides than eager's")
         elif result.backend_is_wrong:
             # Compiled anew on these inputs, the fault shows to the search that contains it.
             self.variants.retire(variant)
@@ -360,6 +364,8 @@ class Learner:
             variant.calls += 1
             variant.checked_calls += self._checker.why_not(variant) is None
             variant.postpone_next_check()
+            if self._keeping is not None:
+                self._keeping.was_checked(variant)
             if variant.traced.speculation.assumptions:
                 self.region.prefer(variant, open_call.call)
         return result.answer

@@ -6,11 +6,11 @@ from torchweld.lifecycle.variants import TrackedVariant
 from torchweld.runtime.calls import Call
 from torchweld.runtime.stages import StagedCall
 from torchweld.runtime.variant import SIGNALS, UNFIT, NoAnswer
-from torchweld.verify.call_check import CallCheck
+from torchweld.verify.call_check import CallCheck, CodeChoice
 
 
-def run_trial(variant: TrackedVariant, call: Call) -> CallCheck | NoAnswer:
-    check = variant.traced.graph.trial = CallCheck()
+def run_trial(variant: TrackedVariant, call: Call, code_for: CodeChoice | None = None) -> CallCheck | NoAnswer:
+    check = variant.traced.graph.trial = CallCheck(code_for)
     try:
         with StagedCall(*call) as staged:
             result = check.trial(lambda: _rehearse(variant, staged, check))

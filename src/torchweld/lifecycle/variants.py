@@ -4,6 +4,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
+from torchweld.background.job import Job
+from torchweld.cache.passed_checks import PassedChecks
 from torchweld.cache.program_cache import SavedVariant
 from torchweld.causes import Finding
 from torchweld.contain import CompiledGraph
@@ -40,12 +42,19 @@ class TrackedVariant(Variant):
         """Until the worker has answered."""
         self.offloaded_graph: int | None = None
         """Set if a worker has compiled it."""
+        self.answered_job: Job | None = None
+        """Until its first check, which may ask for other strides."""
         self.saved_trace: SavedVariant | None = None
         self.saved_code: bytes | None = None
         """These two wait for its check, and then go into the cache."""
         self.entry: str | None = None
         """Its name in the cache."""
         self.is_loaded = False
+        self.passed: PassedChecks | None = None
+        self.passed_in_entry: PassedChecks | None = None
+        """As much of ``passed`` as the cache knows."""
+        self.may_check_briefly = False
+        """Its code has passed a graph check in an earlier process, and has given no cause for doubt in this one."""
         self.arguments: Arguments = {}
         """Of the call that it was made for."""
         self.record = VariantSummary("", 0, "")
@@ -143,6 +152,7 @@ class Variants:
             return False
         variant.state = state
         variant.job = None
+        variant.answered_job = variant.answered_job if state is VariantState.PENDING else None
         self._list(variant)
         if state is VariantState.RETIRED:
             self._dropped = [*self._dropped, told or variant.summary()][-POLICY.most_variants_told :]

@@ -1,7 +1,7 @@
 """The call check: a whole trial call, taken back, against eager's answer to the same call.
 
 The trial runs the captured graph plainly, so a difference here is Dynamo's or a repair's. What the backend made
-of that graph is the graph check's business.
+of that graph is the graph check's business. Only code that has passed that check may run in the graph's place.
 """
 
 import threading
@@ -33,6 +33,8 @@ CHECKED = (
 )
 _MOST_ITEMS_WATCHED = 4096
 _WRITTEN = "a tensor that is changed in place"
+CodeChoice = Callable[[Sequence[Any]], Callable[..., Any] | None]
+"""For a graph's inputs, compiled code to run in its place, if any."""
 
 
 class CannotTakeBack(Signal):
@@ -49,8 +51,9 @@ class Mismatch:
 class CallCheck:
     """A trial is undone by the list of what it writes, which the trace has given. No other object is touched."""
 
-    def __init__(self) -> None:
+    def __init__(self, code_for: CodeChoice | None = None) -> None:
         self.thread = threading.get_ident()
+        self._code_for = code_for
         self._listed = Copies()
         """What the trial will write, to undo it."""
         self._inputs = Copies()
@@ -101,9 +104,13 @@ class CallCheck:
         given = stand_ins(inputs)[0]
         self._written = [(inputs[position], given[position]) for position in repointed]
         self._marks = MarkingRun(graph) if MarkingRun.is_needed(graph) else None
-        self._rerun = Rerun(graph, inputs, dict(zip(written, self._saved, strict=True)))
-        outputs = self._marks.run(*given) if self._marks else quiet_forward(graph)(*given)
-        outputs = self._rerun.outputs = _without_activations(outputs)
+        code = self._code_for(inputs) if self._code_for and not self._marks else None
+        # Plain runs would lie as far from wrong code as eager does, and so excuse it.
+        self._rerun = None if code else Rerun(graph, inputs, dict(zip(written, self._saved, strict=True)))
+        outputs = self._marks.run(*given) if self._marks else (code or quiet_forward(graph))(*given)
+        outputs = _without_activations(outputs)
+        if self._rerun is not None:
+            self._rerun.outputs = outputs
         # Python's writes all follow the graph. What other threads have written meanwhile is not ours to undo.
         self._listed.refresh()
         self._has_reached_its_writes = True

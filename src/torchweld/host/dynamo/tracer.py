@@ -109,6 +109,7 @@ class Captured:
     _origin: "_Origin | None" = None
     text: list[str] = field(default_factory=list)
     """Of its guards, once it has been saved."""
+    _retire: Callable[[], None] | None = None
 
     def save(self, graph: GraphModule) -> "tuple[SavedTrace, dict[int, Reference], set[int]]":
         """For a trace that was made with ``may_be_saved``. See ``references`` for the last two."""
@@ -143,14 +144,16 @@ class Captured:
         return False
 
     def on_stale(self, retire: Callable[[], None]) -> None:
-        """A guard on an object's id means nothing once that object has died."""
+        """A guard on an object's id means nothing once that object has died. ``retire`` replaces an earlier one."""
+        is_watching = self._retire is not None
+        self._retire = retire
 
         def died(_: Any, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
             # By then Python has emptied the modules that ``retire`` needs.
-            if not is_finalizing():
-                retire()
+            if not is_finalizing() and self._retire is not None:
+                self._retire()
 
-        for position, found in enumerate(self._pinned):
+        for position, found in () if is_watching else enumerate(self._pinned):
             with suppress(TypeError):
                 self._pinned[position] = weakref.ref(found, died)
 

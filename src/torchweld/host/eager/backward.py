@@ -139,17 +139,24 @@ def same_view_of(view: Any, base: torch.Tensor) -> torch.Tensor:
     return view._view_func(base)
 
 
-def values_in_history(result: object, given: object) -> int:
-    """How many values were computed on the way to a result that has a backward: a measure of its activations."""
+def values_in_history(result: object, given: object) -> tuple[int, int]:
+    """Of a result that has a backward: how many values were computed on the way, and how many will get a gradient."""
     seen = set(map(history_of, tensors_in(given)))
     pending = list(map(history_of, tensors_in(result)))
-    count = 0
+    count = gradients = 0
     while pending:
-        if (node := pending.pop()) is None or node in seen or hasattr(node, "variable"):
+        if (node := pending.pop()) is None or node in seen:
             continue
         seen.add(node)
+        if hasattr(node, "variable"):
+            gradients += _values_of(node)
+            continue
         pending += [earlier for earlier, _ in node.next_functions]
         # A transposed weight is no activation.
         if not (len(node.next_functions) == 1 and hasattr(node.next_functions[0][0], "variable")):
-            count += sum(math.prod(part.shape) for part in node._input_metadata if not part.is_nested_tensor)
-    return count
+            count += _values_of(node)
+    return count, gradients
+
+
+def _values_of(node: Any) -> int:
+    return sum(math.prod(part.shape) for part in node._input_metadata if not part.is_nested_tensor)
