@@ -42,7 +42,10 @@ def test_an_argument_that_comes_late_may_be_a_view_or_not():
         return torch.randn(rows, 4), torch.randn(rows, 2, 2).flatten(1) if is_a_view else torch.randn(rows, 4)
 
     calls = [*tensors((3, 4), (5, 4), rounds=1), call(6, True), *(call(rows, False) for rows in (7, 8, 9, 10))]
-    assert summarize(agree(lambda: program, calls, backend="aot_eager")).traces == 3
+    compiled = torchweld.compile(program, backend="aot_eager")
+    for args in calls:
+        assert_same(compiled(*args), program(*args))
+    assert compiled_answers(compiled) and summarize(compiled).traces == 3
 
 
 def write_through_a_copy(x):
