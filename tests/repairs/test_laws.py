@@ -223,7 +223,7 @@ LAWS = {
     "seal": Law(lambda: lambda x: body(native_copy(body(x))), lambda: lambda x: body(x) + native_with_state(x)),
     "fence": Law(advances_an_iterator, lambda: body),
 }
-NEWER = {"differentiate": Law(descends, lambda: descends(torch.neg))}
+NEWER = {"backprop": Law(descends, lambda: descends(torch.neg))}
 if torch.__version__ >= "2.13":
     LAWS = NEWER | LAWS
 

@@ -185,7 +185,7 @@ def checkpointing(model, optimizer, x, y):
 @pytest.mark.parametrize("body", [retaining, hooking, checkpointing])
 def test_a_backward_that_needs_autograd_is_left_to_it(body):
     step = train(_job(body))
-    assert "differentiate" not in {finding.repair for finding in summarize(step).findings}
+    assert "backprop" not in {finding.repair for finding in summarize(step).findings}
 
 
 def test_a_wrapper_on_backward_is_called(monkeypatch):

@@ -74,5 +74,5 @@ def assert_whole(step, but_for=()):
     summary = summarize(step)
     fenced = [finding.source for finding in summary.findings if finding.repair in ("fence", None)]
     assert summary.graphs_per_call == 1, str(torchweld.report(step))
-    assert "differentiate" in {finding.repair for finding in summary.findings}, str(torchweld.report(step))
+    assert "backprop" in {finding.repair for finding in summary.findings}, str(torchweld.report(step))
     assert all(any(word in line for word in but_for) for line in fenced), str(torchweld.report(step))

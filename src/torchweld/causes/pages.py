@@ -145,7 +145,7 @@ _PAGES = {
         "tensors, `backward()` inside the call and a second backward pass are examples.",
         "Keep the call outside the compiled function, or use an equivalent that compiles. "
         "Newer torch releases capture more.",
-        ("differentiate", "configure", "seal", "fence"),
+        ("backprop", "configure", "seal", "fence"),
     ),
     Cause.RECOMPILE_SHAPE: Page(
         "Recompiles for each tensor layout",

@@ -192,6 +192,24 @@ REQUIREMENTS = (
     Requirement("speed", "tracing state under a checkpoint",
         "_dynamo.config: skip_fwd_side_effects_in_bwd_under_checkpoint", since=(2, 10)),
     Requirement("speed", "tracing autograd calls", "_dynamo.config: trace_autograd_ops", since=(2, 13)),
+    Requirement("correctness", "following a Function's rules",
+        "_dynamo.variables: AutogradFunctionVariable.call_apply"),
+    Requirement("correctness", "filling Dynamo's gaps", """_efficientzerotensor _prims_common.infer_size
+        _C.DispatchKey.ZeroTensor _ops.OpOverload/_dispatch_cache _dynamo.variables.TorchCtxManagerClassVariable
+        ops.aten._reshape_alias.default"""),
+    Requirement("speed", "tracing jagged tensors", """fx.experimental.symbolic_shapes.ShapeEnv.produce_guards_verbose
+        nested._internal.nested_tensor: NestedTensor/_ragged_idx NestedTensor._maybe_min_seqlen
+        NestedTensor._maybe_max_seqlen""", since=(2, 7)),
+    Requirement("correctness", "following writes to tensors", """_foreach_copy_ _foreach_norm _amp_update_scale_
+        _amp_foreach_non_finite_check_and_unscale_ optim.optimizer._get_value _dynamo.variables:
+        TensorVariable.call_method"""),
+    Requirement("speed", "tracing a training step", """Tensor._post_accumulate_grad_hooks amp.grad_scaler:
+        _refresh_per_optimizer_state _dynamo: mark_static_address trace_rules.lookup side_effects.SideEffects.store_attr
+        config.trace_autograd_ops symbolic_convert.InstructionTranslator.current_tx variables.UserFunctionVariable
+        output_graph.OutputGraph/leaf_var_creation_order output_graph.OutputGraph/autograd_grad_consumed_grad_fns
+        output_graph.OutputGraph/input_source_to_var variables.TensorVariable.var_getattr""", since=(2, 13)),
+    Requirement("speed", "printing a number that changes",
+        "_dynamo.symbolic_convert: InstructionTranslatorBase._format_value", since=(2, 7)),
     Requirement("speed", "quicker guards", "_C._dynamo.guards: dict_version _guards: Guard.create"),
     Requirement("speed", "quicker traces", """_dynamo: guards.profile_guard_manager symbolic_convert.get_funcname
         config.side_effect_replay_policy config.record_runtime_overhead""", since=(2, 10)),

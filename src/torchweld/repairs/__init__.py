@@ -1,10 +1,10 @@
 """One folder for each repair, listed from the most to the least transparent."""
 
 from torchweld.repairs.assume.trace import Assume
+from torchweld.repairs.backprop.trace import Backprop
 from torchweld.repairs.configure.trace import STATIC_FOR_NOW, Configure
 from torchweld.repairs.contract import Repair
 from torchweld.repairs.defer.trace import Defer
-from torchweld.repairs.differentiate.trace import Differentiate
 from torchweld.repairs.fence.trace import Fence
 from torchweld.repairs.generalize.trace import Generalize
 from torchweld.repairs.hoist.trace import Hoist
@@ -14,7 +14,7 @@ from torchweld.repairs.seal.trace import Seal
 from torchweld.repairs.unwrap.trace import Unwrap
 
 REPAIRS: tuple[type[Repair], ...] = (
-    Differentiate,
+    Backprop,
     Configure,
     Defer,
     Unwrap,

@@ -11,19 +11,19 @@ from torchweld.host.dynamo.cursor import Cursor
 from torchweld.host.dynamo.values import Value
 
 
-class Leaf(NamedTuple):
+class ReachedLeaf(NamedTuple):
     value: Value
     real: torch.Tensor | None
     """None for one that the call has made."""
 
 
-def leaves_behind(cursor: Cursor, roots: list[Value]) -> list[Leaf] | None:
+def leaves_behind(cursor: Cursor, roots: list[Value]) -> list[ReachedLeaf] | None:
     """None if a backward from ``roots`` would go on outside the graph."""
     output = cursor._output
-    known = {id(cursor.example(made)): Leaf(made, None) for made in output.leaf_var_creation_order}
+    known = {id(cursor.example(made)): ReachedLeaf(made, None) for made in output.leaf_var_creation_order}
     for given in output.input_source_to_var.values():
         if isinstance(given, variables.TensorVariable) and (argument := cursor.node(given).meta.get("grapharg")):
-            known[id(cursor.example(given))] = Leaf(given, argument.example)
+            known[id(cursor.example(given))] = ReachedLeaf(given, argument.example)
     with output.fake_mode:
         waiting = [get_gradient_edge(cursor.example(root)).node for root in roots]
     seen = set(waiting)

@@ -1,4 +1,4 @@
-"""differentiate at run time: what must hold before the guards read ``.grad``. The graph's own call tests the rest."""
+"""backprop at run time: what must hold before the guards read ``.grad``. The graph's own call tests the rest."""
 
 from torchweld.host.dynamo.values import Recipe
 from torchweld.runtime.stages import Stage, StagedCall

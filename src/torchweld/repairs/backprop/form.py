@@ -1,4 +1,4 @@
-"""differentiate has no form in plain torch."""
+"""backprop has no form in plain torch."""
 
 from torchweld.repairs.shared.forms import Form
 

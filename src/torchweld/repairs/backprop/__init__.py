@@ -1,4 +1,4 @@
-"""differentiate: `backward()` is computed inside the graph, so a whole training step is one graph.
+"""backprop: `backward()` is computed inside the graph, so a whole training step is one graph.
 
 ```python
 weight = torch.nn.Parameter(torch.ones(4))

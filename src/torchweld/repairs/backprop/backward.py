@@ -8,11 +8,11 @@ from torch.fx import Node
 from torchweld.causes import Cause
 from torchweld.host.dynamo.cursor import Cursor, Declined
 from torchweld.host.dynamo.cursor.special import gradients
-from torchweld.host.dynamo.cursor.special.gradients import Leaf
+from torchweld.host.dynamo.cursor.special.gradients import ReachedLeaf
 from torchweld.host.dynamo.graphs import is_higher_order, operator_name
 from torchweld.host.dynamo.values import Value
 from torchweld.policy import POLICY
-from torchweld.repairs.differentiate.outputs import is_sealed, takes_gradients
+from torchweld.repairs.backprop.outputs import is_sealed, takes_gradients
 from torchweld.runtime.autograd.inner_backward import is_awaited, why_autograd_is_needed
 
 _OF_THE_METHOD = ("tensors", "gradient", "retain_graph", "create_graph", "inputs")
@@ -43,7 +43,7 @@ def is_small(weights: Iterable[torch.Tensor]) -> bool:
     return len(sizes) <= POLICY.most_weights_in_a_step and sum(sizes) <= POLICY.most_bytes_in_a_step
 
 
-def trace_backward(cursor: Cursor, given: dict[str, Value]) -> list[Leaf]:
+def trace_backward(cursor: Cursor, given: dict[str, Value]) -> list[ReachedLeaf]:
     """Gives the leaves from before the call that the backward reaches."""
     roots = cursor.tensors_in(given["tensors"]) if "tensors" in given else []
     seeds = _seeds(cursor, given.get("gradient", given.get("grad_tensors")), len(roots))
@@ -82,7 +82,7 @@ def _seeds(cursor: Cursor, given: Value | None, count: int) -> list[Value]:
     return [given] if cursor.is_tensor(given) else list(cursor.items(given))
 
 
-def _chosen(cursor: Cursor, inputs: Value, reached: list[Leaf]) -> list[Leaf]:
+def _chosen(cursor: Cursor, inputs: Value, reached: list[ReachedLeaf]) -> list[ReachedLeaf]:
     asked = cursor.tensors_in(inputs)
     if not all(cursor.example(tensor).is_leaf and cursor.example(tensor).requires_grad for tensor in asked):
         raise _declined("it is asked for the gradient of what is no leaf")
@@ -102,7 +102,7 @@ def _why_not_static(nodes: Iterable[Node]) -> str | None:
     return None
 
 
-def _vet(leaves: list[Leaf]) -> None:
+def _vet(leaves: list[ReachedLeaf]) -> None:
     real = [leaf.real for leaf in leaves if leaf.real is not None]
     if not is_small(real):
         raise _declined("the weights are too many or too large for one graph to pay")

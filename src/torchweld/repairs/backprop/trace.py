@@ -1,4 +1,4 @@
-"""differentiate while tracing: the parts of a training step, and the end of a graph that holds one."""
+"""backprop while tracing: the parts of a training step, and the end of a graph that holds one."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,10 +18,10 @@ from torchweld.host.dynamo.places import Frame
 from torchweld.host.dynamo.values import Value
 from torchweld.host.requirements import can
 from torchweld.plan.entry import Entry, Site
+from torchweld.repairs.backprop import backward, corrections, outputs, scalars, scaling
+from torchweld.repairs.backprop.casts import uses_a_stale_cast
+from torchweld.repairs.backprop.stage import StillLeaves
 from torchweld.repairs.contract import Attempt, Repair, TraceRequest, in_backward, where
-from torchweld.repairs.differentiate import backward, corrections, outputs, scalars, scaling
-from torchweld.repairs.differentiate.casts import uses_a_stale_cast
-from torchweld.repairs.differentiate.stage import StillLeaves
 from torchweld.runtime.autograd.inner_backward import InnerBackward
 from torchweld.runtime.stages import Lookup
 
@@ -34,8 +34,8 @@ _SCHEDULED = {"lr": "initial_lr", "betas": "max_momentum", "momentum": "max_mome
 _ACTION = "computes the gradients inside the graph"
 
 
-class Differentiate(Repair):
-    name = "differentiate"
+class Backprop(Repair):
+    name = "backprop"
 
     def __init__(self, attempt: Attempt) -> None:
         super().__init__(attempt)
@@ -151,7 +151,7 @@ class Differentiate(Repair):
 
 
 def _may_act(request: TraceRequest) -> bool:
-    return (Differentiate.name, None) not in request.memory.refused and can("tracing autograd calls")
+    return (Backprop.name, None) not in request.memory.refused and can("tracing a training step")
 
 
 def _is_small(optimizer: Optimizer) -> bool:
