@@ -288,3 +288,21 @@ def test_another_attribute_that_is_deleted_from_a_tensor():
         return x, y
 
     train(make, arguments=arguments)
+
+
+def test_two_updates_in_one_autocast_block_run_eager():
+    def body(model, optimizer, x, y):
+        with torch.autocast("cpu"):
+            usual(model, optimizer, x, y)
+            usual(model, optimizer, x, y)
+
+    weights = []
+    for wrap in (lambda step: step, lambda step: torchweld.compile(step, backend="aot_eager")):
+        torch.manual_seed(0)
+        step, model, *_ = _job(body)()
+        step = wrap(step)
+        for _ in range(5):
+            step(*batch())
+        weights.append(list(model.parameters()))
+    torch.testing.assert_close(*weights)
+    assert "its old cast" in summarize(step).notes[0]

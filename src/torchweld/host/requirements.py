@@ -207,7 +207,8 @@ REQUIREMENTS = (
         _refresh_per_optimizer_state _dynamo: mark_static_address trace_rules.lookup side_effects.SideEffects.store_attr
         config.trace_autograd_ops symbolic_convert.InstructionTranslator.current_tx variables.UserFunctionVariable
         output_graph.OutputGraph/leaf_var_creation_order output_graph.OutputGraph/autograd_grad_consumed_grad_fns
-        output_graph.OutputGraph/input_source_to_var variables.TensorVariable.var_getattr""", since=(2, 13)),
+        output_graph.OutputGraph/input_source_to_var
+        _dynamo.variables: TensorVariable.var_getattr|TensorVariable.tp_getattro_impl""", since=(2, 13)),
     Requirement("speed", "printing a number that changes",
         "_dynamo.symbolic_convert: InstructionTranslatorBase._format_value", since=(2, 7)),
     Requirement("speed", "quicker guards", "_C._dynamo.guards: dict_version _guards: Guard.create"),

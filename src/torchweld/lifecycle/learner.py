@@ -447,6 +447,9 @@ class Learner:
             lines = [f"one graph is out of reach at {place}", f"{obstacle.cause}: {obstacle.message}", *reasons]
             raise WeldError("\n  ".join(dict.fromkeys(lines)))
         self._context.learning_steps += 1
+        if obstacle.needs_eager:
+            self._give_up(obstacle.message)
+            return
         log.debug("%s: splitting, as %s", self.name, obstacle.message)
         self._split_at(call, self._splitter.lines_for(self.name, call, obstacle))
         self._splitter.report(call, obstacle, reasons, self._is_root, self.state is RegionState.SPLIT)

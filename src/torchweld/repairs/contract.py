@@ -40,6 +40,8 @@ class Obstacle:
     """The tensor subclasses that the trace had met."""
     is_a_block: bool = False
     """Nothing is wrong: the call of a repeated block, which is to be compiled by itself."""
+    needs_eager: bool = False
+    """No fence would make the rest of the region right."""
     under_torch_compile: str | None = None
     """None where a repair has stopped the trace, and Dynamo would have gone on."""
 

@@ -26,7 +26,7 @@ def diagnose(error: BaseException, frames: tuple[Frame, ...], subclasses: tuple[
         frames = frames if ours.frames is None else ours.frames
         if isinstance(ours, GraphRaises):
             return Obstacle(Cause.NOT_A_COMPILE_BUG, reason, frames, reason)
-        return Obstacle(ours.cause, reason, frames, reason, is_a_block=ours.is_a_block)
+        return Obstacle(ours.cause, reason, frames, reason, is_a_block=ours.is_a_block, needs_eager=ours.needs_eager)
     # Some releases wrap a signal in an error of their own, and give that the signal's traceback.
     is_signal = any(isinstance(link, Signal) for link in chain)
     if not is_signal and (bug := next(filter(is_our_bug, chain), None)):

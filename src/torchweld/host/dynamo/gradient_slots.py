@@ -18,6 +18,7 @@ from torchweld.host.eager.tensors import RELEASE
 from torchweld.host.patching import patched
 
 _NAMES = ("grad", "_grad")
+_GET_ATTRIBUTE = "var_getattr" if RELEASE < (2, 14) else "tp_getattro_impl"
 
 
 @contextmanager
@@ -30,7 +31,7 @@ def one_gradient_for_each_tensor() -> Iterator[None]:
             owner = _first_stand_in(owner, InstructionTranslator.current_tx())
         original(effects, owner, name, *rest, **options)
 
-    with patched(variables.TensorVariable, "var_getattr", load), patched(SideEffects, "store_attr", store):
+    with patched(variables.TensorVariable, _GET_ATTRIBUTE, load), patched(SideEffects, "store_attr", store):
         yield
 
 

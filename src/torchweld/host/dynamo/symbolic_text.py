@@ -24,7 +24,7 @@ def symbolic_text_for(takes_text: Callable[[object], bool]) -> AbstractContextMa
     """A repair's callback is given it too."""
 
     def format_value(original: Any, tx: Any, spec: Value, flags: int) -> None:
-        if isinstance(tx.stack[-1], variables.SymNodeVariable) and not flags & _CONVERSION:
+        if isinstance(tx.stack[-1], variables.tensor.SymNodeVariable) and not flags & _CONVERSION:
             callee = next((value for value in reversed(tx.stack[:-1]) if not _is_text(value)), None)
             if type(callee).__name__ == "_Callback" or takes_text(_function_in(callee)):
                 return tx.push(StringFormatVariable.create(f"{{:{spec.as_python_constant()}}}", [tx.pop()], {}))

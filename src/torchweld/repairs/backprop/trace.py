@@ -141,8 +141,8 @@ class Backprop(Repair):
         if self._entry is None:
             return
         if uses_a_stale_cast(graph, self.attempt.request.modes[1]):
-            # No region could be given eager's casts, so there is no line to split at.
-            raise Declined("a weight is updated inside an autocast block, which goes on with its old cast", frames=())
+            why = "a weight is updated inside an autocast block, which goes on with its old cast"
+            raise Declined(why, frames=(), needs_eager=True)
         if why := outputs.why_not_whole(graph):
             raise self.attempt.decline(self._entry, why, Extent.REGION)
         inputs = graph.graph.find_nodes(op="placeholder")

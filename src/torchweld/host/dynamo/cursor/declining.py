@@ -29,9 +29,11 @@ class Declined(Signal):
         frames: tuple[Frame, ...] | None = None,
         extent: Extent = Extent.ENTRY,
         is_a_block: bool = False,
+        needs_eager: bool = False,
     ) -> None:
         super().__init__(why)
         self.cause = cause
         self.frames = frames
         self.extent = extent
         self.is_a_block = is_a_block
+        self.needs_eager = needs_eager
