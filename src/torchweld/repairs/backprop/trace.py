@@ -31,6 +31,7 @@ _SCALING: dict[int, Callable[..., Any]] = {
     id(optimizers.UPDATE_SCALE): scaling.update_scale,
 }
 _SCHEDULED = {"lr": "initial_lr", "betas": "max_momentum", "momentum": "max_momentum"}
+_STALE_CAST = "a weight is updated inside an autocast block, which goes on with its old cast"
 _ACTION = "computes the gradients inside the graph"
 
 
@@ -141,8 +142,7 @@ class Backprop(Repair):
         if self._entry is None:
             return
         if uses_a_stale_cast(graph, self.attempt.request.modes[1]):
-            why = "a weight is updated inside an autocast block, which goes on with its old cast"
-            raise Declined(why, frames=(), needs_eager=True)
+            raise Declined(_STALE_CAST, frames=(), needs_eager=True)
         if why := outputs.why_not_whole(graph):
             raise self.attempt.decline(self._entry, why, Extent.REGION)
         inputs = graph.graph.find_nodes(op="placeholder")
