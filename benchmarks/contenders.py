@@ -7,6 +7,7 @@ import torch
 
 EAGER, STOCK, FLAGS, WELDED = "eager", "torch.compile", "best flags", "torchweld"
 REGIONAL, TUNED, BY_HAND, CACHED = "regional", "tuned", "by hand", "from its cache"
+BACKGROUND = "by its worker"
 
 
 def use_best_flags(**more: object) -> None:

@@ -26,7 +26,18 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils._pytree import tree_leaves
 
 import torchweld
-from benchmarks.contenders import BY_HAND, CACHED, EAGER, FLAGS, REGIONAL, STOCK, TUNED, WELDED, use_best_flags
+from benchmarks.contenders import (
+    BACKGROUND,
+    BY_HAND,
+    CACHED,
+    EAGER,
+    FLAGS,
+    REGIONAL,
+    STOCK,
+    TUNED,
+    WELDED,
+    use_best_flags,
+)
 from benchmarks.workloads import Workload
 from torchweld.lifecycle.race import now
 from torchweld.tune.tuner import Tuner
@@ -63,7 +74,7 @@ def contest(
 
         def start(name: str, calls: int) -> tuple[Connection, Result]:
             ours, theirs = multiprocessing.Pipe()
-            own = folder / (WELDED if name == CACHED else name).replace(" ", "-")
+            own = folder / (WELDED if name in (CACHED, BACKGROUND) else name).replace(" ", "-")
             process = multiprocessing.get_context("fork").Process(
                 target=_serve, args=(theirs, workload, scale, name, own, calls)
             )
@@ -124,6 +135,9 @@ def _serve(pipe: Connection, workload: Workload, scale: int, name: str, cache: P
         return result
 
     try:
+        for _ in range(WARM_START_CALLS if name == BACKGROUND else 0):
+            call()
+            torchweld.wait(compiled)
         result = Result(cold_seconds=_until_steady(call, calls), graphs=_graphs_run(call))
     except Exception as error:
         return pipe.send(Result(error=type(error).__name__))
@@ -154,6 +168,8 @@ def _compiled(name: str, model: torch.nn.Module, plan: Path) -> Callable[..., An
         return torchweld.compile(model, plan=plan, regional=name == REGIONAL)
     if name == CACHED:
         return torchweld.compile(model, cache=plan.with_name("variants"))
+    if name == BACKGROUND:
+        return torchweld.compile(model, background=True)
     if name == FLAGS:
         use_best_flags(nested_graph_breaks=True)
     return model if name == EAGER else torch.compile(model)

@@ -13,7 +13,7 @@ import torch
 from rich.console import Console
 
 from benchmarks.chart import chart
-from benchmarks.contenders import BY_HAND, CACHED, EAGER, FLAGS, REGIONAL, STOCK, TUNED, WELDED
+from benchmarks.contenders import BACKGROUND, BY_HAND, CACHED, EAGER, FLAGS, REGIONAL, STOCK, TUNED, WELDED
 from benchmarks.contest import contest, start_compiler
 from benchmarks.table import machine, over_the_better, overview, speed, table
 from benchmarks.workloads import LARGE, WORKLOADS
@@ -32,6 +32,7 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--quick", action="store_true", help="leave out the best flags and the warm starts")
     parser.add_argument("--regional", action="store_true", help="add torchweld with regional=True")
     parser.add_argument("--cached", action="store_true", help="add torchweld restarted from its cache, and warm starts")
+    parser.add_argument("--background", action="store_true", help="add torchweld compiled by its worker")
     parser.add_argument("--tuned", action="store_true", help="add torchweld after tuning, on the clean workloads")
     parser.add_argument("--chart", type=Path, help="draw the first size's results into this SVG file")
     options = parser.parse_args()
@@ -54,7 +55,7 @@ def main() -> int:
             names = [EAGER, STOCK, *[FLAGS] * (workload.is_broken and not options.quick), WELDED]
             names += [REGIONAL] * options.regional + [BY_HAND] * bool(workload.by_hand)
             names += [TUNED] * (options.tuned and not workload.is_broken)
-            names += [CACHED] * options.cached
+            names += [CACHED] * options.cached + [BACKGROUND] * options.background
             warm = options.cached or not options.quick
             results = measured[name] = contest(workload, SIZES[size], names, options.rounds, warm)
             console.print(f"{name}, where {size} rules: {workload.title}", table(results), "", sep="\n")
@@ -64,6 +65,8 @@ def main() -> int:
                 console.print(
                     f"{name} from its cache: warm start over torch.compile's {start:.2f}, speed {steady:.2f}\n"
                 )
+            if options.background:
+                console.print(f"{name} by its worker: speed {speed(results[BACKGROUND], results[WELDED]):.2f}\n")
             missed |= results[WELDED].error is not None
             if (name, size) == ("foreign", "latency") and speed(results[WELDED], results[STOCK]) < FOREIGN_TARGET:
                 console.print(f"MISSED the target of {FOREIGN_TARGET} times torch.compile\n")
