@@ -29,7 +29,7 @@ def command(
     """Find the fastest way to compile a program, and keep it in a plan.
 
     The program runs once, in eager. Its calls are then repeated many times, with their effects, under each choice:
-    static-sizes, cpp-wrapper, freezing, autotuning, cuda-graphs and regional.
+    static-sizes, onednn, cpp-wrapper, freezing, autotuning, cuda-graphs and regional.
 
     \b
     Examples:

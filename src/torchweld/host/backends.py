@@ -8,12 +8,16 @@ from functools import partial
 from typing import Any
 
 from torch import _TorchCompileInductorWrapper, _TorchCompileWrapper
+from torch.backends import mkldnn
 from torch.fx import GraphModule
+
+from torchweld.host.requirements import can
 
 # torch.compile takes these out of ``options`` before a backend sees them.
 _NOT_FOR_BACKENDS = ("guard_filter_fn", "use_aoti")
 # torch.compile needs neither beside a mode, as it draws from the fused stream unless told otherwise.
 _BESIDE_A_MODE = {"fallback_random", "align_random_eager"}
+_LAST_PASS = "post_grad_custom_post_pass"
 
 
 class Backend:
@@ -78,6 +82,15 @@ class Backend:
             return self
         known = {name: value for name, value in options.items() if has_setting(f"inductor.{name}")}
         return Backend(self.target, None, {**self._compiler.config, **known}, self.dynamic, self.tolerance)
+
+    def with_onednn(self) -> "Backend":
+        """The same where torch has no oneDNN, or the program has a pass of its own in that place."""
+        if not (self.is_inductor and mkldnn.is_available() and can("multiplying with oneDNN")):
+            return self
+        from torchweld.host.inductor.onednn_products import OneDnnProducts
+
+        own = self._compiler.config.get(_LAST_PASS) or getattr(_config("inductor"), _LAST_PASS)
+        return self if own else self.with_options({_LAST_PASS: OneDnnProducts()})
 
     def saving_code(self) -> "Backend":
         """The same backend, whose compiled code can be pickled if torch has a way."""

@@ -227,6 +227,8 @@ REQUIREMENTS = (
     Requirement("speed", "switching off Inductor's passes",
         "_inductor.config: use_pre_grad_passes use_joint_graph_passes use_post_grad_passes", since=(2, 10)),
     Requirement("speed", "tuning Inductor", "_inductor.config: freezing realize_reads_threshold"),
+    Requirement("speed", "multiplying with oneDNN", """_inductor: custom_graph_pass.CustomGraphPass
+        config.post_grad_custom_post_pass""", since=(2, 10), loads_inductor=True),
     Requirement("speed", "caching control flow", """_inductor.config: unsafe_marked_cacheable_functions
         _functorch._aot_autograd: autograd_cache.check_node_safe""", since=(2, 10), loads_inductor=True),
     Requirement("speed", "building kernels together", """_inductor: config.compile_threads codecache.write_atomic

@@ -7,7 +7,7 @@ import torch
 
 from torchweld.causes import Cause
 from torchweld.host.eager.tensors import version
-from torchweld.plan.choices import AUTOTUNING, CPP_WRAPPER, CUDA_GRAPHS, FREEZING, REGIONAL, STATIC_SIZES
+from torchweld.plan.choices import AUTOTUNING, CPP_WRAPPER, CUDA_GRAPHS, FREEZING, ONEDNN, REGIONAL, STATIC_SIZES
 from torchweld.plan.entry import Entry
 from torchweld.settings import Settings
 
@@ -21,6 +21,7 @@ def _inductor(**options: object) -> Callable[[Settings], Settings]:
 # A plan names a choice, never a setting, so that it cannot reach the rest of torch's configuration.
 _EFFECTS: dict[str, Callable[[Settings], Settings]] = {
     STATIC_SIZES: lambda settings: replace(settings, backend=settings.backend.with_static_sizes()),
+    ONEDNN: lambda settings: replace(settings, backend=settings.backend.with_onednn()),
     CPP_WRAPPER: _inductor(cpp_wrapper=True),
     FREEZING: _inductor(freezing=True),
     AUTOTUNING: _inductor(max_autotune=True, max_autotune_report_choices_stats=False, autotune_num_choices_displayed=0),

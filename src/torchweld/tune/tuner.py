@@ -15,7 +15,16 @@ from torchweld.host.eager.tensors import flatten
 from torchweld.lifecycle.choices import entry_for, with_choices
 from torchweld.lifecycle.program import Program
 from torchweld.lifecycle.race import now, sizes_of
-from torchweld.plan.choices import AUTOTUNING, CHOICES, CPP_WRAPPER, CUDA_GRAPHS, FREEZING, REGIONAL, STATIC_SIZES
+from torchweld.plan.choices import (
+    AUTOTUNING,
+    CHOICES,
+    CPP_WRAPPER,
+    CUDA_GRAPHS,
+    FREEZING,
+    ONEDNN,
+    REGIONAL,
+    STATIC_SIZES,
+)
 from torchweld.plan.file import PlanFile
 from torchweld.policy import POLICY
 from torchweld.runtime.calls import Answerer, Args, Call, Function, Kwargs
@@ -98,6 +107,7 @@ class Tuner:
         is_inference = bool(models_near(parts)) and not any(call.grad for call in calls)
         applies = {
             STATIC_SIZES: len(calls) > 1 and backend.dynamic is None,
+            ONEDNN: not on_gpu and backend.with_onednn() != backend,
             CPP_WRAPPER: backend.is_inductor,
             FREEZING: backend.is_inductor and fixed_weights and is_inference,
             AUTOTUNING: backend.is_inductor,
