@@ -4,6 +4,8 @@ import gc
 import json
 import os
 import shutil
+import sys
+import types
 
 import pytest
 import torch
@@ -171,13 +173,14 @@ def backend(graph, examples):
     assert content not in [entry.read_bytes() for entry in entries(tmp_path)]
 
 
-def test_a_custom_operators_backward_is_part_of_the_key(run):
-    source = """
+OPERATOR = """
 @torch.library.custom_op("job::twice", mutates_args=())
 def twice(x: torch.Tensor) -> torch.Tensor:
     return x * 2
 twice.register_fake(lambda x: torch.empty_like(x))
-twice.register_autograd(lambda ctx, gradient: gradient * FACTOR)
+def backward(ctx, gradient):
+    return gradient * FACTOR
+twice.register_autograd(backward)
 
 class Net(nn.Linear):
     def __init__(self):
@@ -185,8 +188,22 @@ class Net(nn.Linear):
     def forward(self, x):
         return torch.ops.job.twice(super().forward(x))
 """
-    traces = [run(source.replace("FACTOR", factor), train=True, verify=False).traces for factor in "223"]
+
+
+def test_a_custom_operators_backward_is_part_of_the_key(run):
+    traces = [run(OPERATOR.replace("FACTOR", factor), train=True, verify=False).traces for factor in "223"]
     assert traces == [1, 0, 1]
+
+
+@pytest.mark.parametrize(
+    "read", ["return gradient * float(os.getenv('GAIN'))", "from options import GAIN; return gradient * GAIN"]
+)
+def test_an_operator_whose_backward_reads_out_of_sight_is_not_kept(run, monkeypatch, read):
+    for gain in (2, 3):
+        monkeypatch.setenv("GAIN", str(gain))
+        monkeypatch.setitem(sys.modules, "options", types.SimpleNamespace(GAIN=gain))
+        summary = run("import os" + OPERATOR.replace("return gradient * FACTOR", read), train=True)
+        assert summary.traces == 1 and "the Python behind job::twice uses" in summary.notes[0]
 
 
 @pytest.mark.parametrize("value", ["hash('abc') % 7", "id(Kind) % 7"])

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 from torch import _TorchCompileInductorWrapper, _TorchCompileWrapper
-from torch.backends import mkldnn
 from torch.fx import GraphModule
 
 from torchweld.host.requirements import can
@@ -85,7 +84,7 @@ class Backend:
 
     def with_onednn(self) -> "Backend":
         """The same where torch has no oneDNN, or the program has a pass of its own in that place."""
-        if not (self.is_inductor and mkldnn.is_available() and can("multiplying with oneDNN")):
+        if not (self.is_inductor and can("multiplying with oneDNN")):
             return self
         from torchweld.host.inductor.onednn_products import OneDnnProducts
 

@@ -85,6 +85,12 @@ REQUIREMENTS = (
         "_dynamo.variables: UserDefinedDequeVariable UserDefinedDequeVariable/_base_vt", since=(2, 14)),
     Requirement("correctness", "keeping an OrderedDict's order", """_dynamo: output_graph/guard_on_key_order
         guards.GuardBuilder.add_python_lambda_leaf_guard_to_root"""),
+    Requirement("correctness", "guarding an object's names", """_dynamo.guards.GuardBuilder.DICT_CONTAINS
+        _dynamo.variables.dicts: SideEffectsProxyDict.__contains__ SideEffectsProxyDict.__iter__
+        SideEffectsProxyDict._maybe_unwrap_key SideEffectsProxyDict.side_effects_table
+        SideEffectsProxyDict.get_example_value_dict""", since=(2, 13)),
+    Requirement("correctness", "guarding a class in a closure", "_dynamo.variables.builder.is_from_closure_source",
+        since=(2, 11)),
     Requirement("correctness", "finding a function's globals", """_dynamo: source.GlobalSource
         source.DictGetItemSource|source.GetItemSource output_graph.OutputGraph.install_global_by_id
         symbolic_convert.InliningInstructionTranslator.get_globals_source_and_value"""),
@@ -228,7 +234,7 @@ REQUIREMENTS = (
         "_inductor.config: use_pre_grad_passes use_joint_graph_passes use_post_grad_passes", since=(2, 10)),
     Requirement("speed", "tuning Inductor", "_inductor.config: freezing realize_reads_threshold"),
     Requirement("speed", "multiplying with oneDNN", """_inductor: custom_graph_pass.CustomGraphPass
-        config.post_grad_custom_post_pass""", since=(2, 10), loads_inductor=True),
+        config.post_grad_custom_post_pass ops.mkldnn: _linear_pointwise.default""", since=(2, 10), loads_inductor=True),
     Requirement("speed", "caching control flow", """_inductor.config: unsafe_marked_cacheable_functions
         _functorch._aot_autograd: autograd_cache.check_node_safe""", since=(2, 10), loads_inductor=True),
     Requirement("speed", "building kernels together", """_inductor: config.compile_threads codecache.write_atomic

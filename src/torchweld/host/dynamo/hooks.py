@@ -89,6 +89,12 @@ class Listener:
         """What to compare in place of an operand."""
         return None
 
+    def compares(self, cursor: Cursor, left: Value, right: Value, by_identity: bool) -> None:
+        """``left is right``, or a comparison by value."""
+
+    def looks_for(self, cursor: Cursor, key: Value) -> None:
+        """``key in container``."""
+
     def integer(self, cursor: Cursor, name: str, value: int) -> bool | None:
         """True to trace the integer input with this path symbolically."""
         return None
@@ -244,7 +250,12 @@ class Hooks:
                 return True
             if outcome is not None:
                 stack[-1] = variables.ConstantVariable.create(outcome)
+        elif name == "IS_OP":
+            self._ask("compares", self.cursor(tx), stack[-2], stack[-1], True)
+        elif name == "CONTAINS_OP":
+            self._ask("looks_for", self.cursor(tx), stack[-2])
         elif name == "COMPARE_OP":
+            self._ask("compares", self.cursor(tx), stack[-2], stack[-1], False)
             for side in (-2, -1):
                 if (operand := self._ask("compared", self.cursor(tx), stack[side])) is not None:
                     stack[side] = operand

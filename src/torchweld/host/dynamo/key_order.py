@@ -21,7 +21,7 @@ class KeyOrder(Listener):
             origin = mapping.realize().source
             keys = tuple(cursor.reader(origin)(cursor.scope))
             if len(keys) > 1 and all(type(key) is str for key in keys):
-                _install(origin, "tuple", keys)
+                guard_keys(origin, keys)
 
     def finish(self, cursor: Cursor) -> None:
         output = cursor._output
@@ -30,7 +30,7 @@ class KeyOrder(Listener):
                 continue
             keys = tuple(OrderedDict.keys(found))
             if output.side_effects.is_modified(value) and all(type(key) in (str, int) for key in keys):
-                _install(origin, "tuple", keys)
+                guard_keys(origin, keys)
             elif len(keys) > 1 and not output.guard_on_key_order.isdisjoint((origin, source_name(origin))):
                 # The keys themselves may be ids, which differ between like layers.
                 _install(origin, "key_places", _places(found))
@@ -40,6 +40,10 @@ def _places(mapping: Any) -> tuple[int, ...]:
     """Where each key of an OrderedDict stands in the dict underneath."""
     places = {key: place for place, key in enumerate(dict.keys(mapping))}
     return tuple(places[key] for key in OrderedDict.keys(mapping))
+
+
+def guard_keys(origin: Any, keys: tuple[Any, ...]) -> None:
+    _install(origin, "tuple", keys)
 
 
 def _install(origin: Any, view: str, expected: tuple[Any, ...]) -> None:

@@ -89,7 +89,7 @@ class Lookups(Listener):
         is_input = issubclass(type(value), variables.UserDefinedObjectVariable) and not is_new(value)
         if is_input and (value.source, name) not in self._unshadowed:
             self._unshadowed.add((value.source, name))
-            guards.install_guard(value.source.make_guard(_not_in_instance(name)))
+            guard_not_in_instance(value.source, name)
 
 
 def _is_the_programs(file: str) -> bool:
@@ -105,6 +105,10 @@ def _guard_presence(owner: Any, receiver: Value, name: str) -> None:
         is_the_programs = not is_built_in and _is_the_programs(str(vars(owner).get("__file__")))
     if is_the_programs and not name.startswith("__") and (origin := receiver.realize().source) is not None:
         guard_hasattr(origin, name)
+
+
+def guard_not_in_instance(origin: Any, name: str) -> None:
+    guards.install_guard(origin.make_guard(_not_in_instance(name)))
 
 
 @functools.cache
@@ -153,7 +157,7 @@ class LookupGuards:
 
     def __init__(self, lookups: Lookups, guarded: list[Any], was_traced: Callable[[CodeType], bool]) -> None:
         kinds = [found if issubclass(type(found), type) else type(found) for found in guarded]
-        classes = {id(cls): cls for kind in (*kinds, torch.nn.Parameter) for cls in kind.__mro__ if _may_change(cls)}
+        classes = {id(cls): cls for kind in (*kinds, torch.nn.Parameter) for cls in kind.__mro__ if may_change(cls)}
         self._members = [_Members(cls, lookups.names) for cls in classes.values()]
 
         # Modules and importable classes are never freed, so their dicts can be held, and only the versions compared.
@@ -258,7 +262,7 @@ def _reference(method: Any) -> Callable[[], Any]:
     return weakref.ref(method) if type(method).__weakrefoffset__ else lambda: method
 
 
-def _may_change(cls: type) -> bool:
+def may_change(cls: type) -> bool:
     # ``quiet`` patches Logger while a variant is checked, which must not count as a change.
     return not cls.__flags__ & _IS_IMMUTABLE_TYPE and cls is not logging.Logger
 

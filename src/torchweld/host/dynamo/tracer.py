@@ -23,8 +23,10 @@ from torchweld.host.dynamo.fingerprints import code_digest
 from torchweld.host.dynamo.graphs import separate_function_outputs
 from torchweld.host.dynamo.hook_guards import fewer_hook_guards
 from torchweld.host.dynamo.hooks import ENTRY_FILE, Hooks, Listener, raised_by_program
+from torchweld.host.dynamo.identity_guards import Identities, classes_in_closures_guarded
 from torchweld.host.dynamo.key_order import KeyOrder
 from torchweld.host.dynamo.lookup_guards import LookupGuards, Lookups, missing_keys_guarded
+from torchweld.host.dynamo.namespace_guards import Namespaces, instance_dicts_guarded
 from torchweld.host.dynamo.own_globals import own_globals
 from torchweld.host.dynamo.places import Frame
 from torchweld.host.dynamo.real_values import RealValues, symbol_hints
@@ -197,7 +199,7 @@ class Tracer:
         def all_listeners() -> list[Listener]:
             nonlocal lookups
             lookups = Lookups()
-            return [lookups, KeyOrder(), LayoutReads(), *listeners()]
+            return [lookups, Namespaces(), Identities(), KeyOrder(), LayoutReads(), *listeners()]
 
         hooks = Hooks(all_listeners, real_values, scope)
         pinned: list[Any] = []
@@ -236,6 +238,8 @@ class Tracer:
             stack.enter_context(quiet())
             stack.enter_context(default_stance())
             stack.enter_context(missing_keys_guarded())
+            stack.enter_context(instance_dicts_guarded())
+            stack.enter_context(classes_in_closures_guarded())
             stack.enter_context(bounded_deques())
             stack.enter_context(own_globals())
             stack.enter_context(_failed_reprs_released())

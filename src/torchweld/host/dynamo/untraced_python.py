@@ -4,8 +4,10 @@ No guard watches it, and what it reads is built into the compiled code. Another 
 only if all of it is the same there.
 """
 
+import dis
 import inspect
 import pkgutil
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from types import CodeType, FunctionType, MethodDescriptorType, ModuleType
@@ -24,6 +26,11 @@ from torchweld.source.building import nested_codes
 _OWN_OPERATORS = ("aten::", "prims::", "torchweld::", "weld_status::")
 _TRACED_KERNELS = ("", "CompositeImplicitAutograd", "Autograd", "AutogradCPU", "AutogradCUDA")
 _OF_A_DEFINITION = ("_abstract_fn", "_backward_fn", "_setup_context_fn")
+_MAY_ANSWER_OTHERWISE = sys.stdlib_module_names - {
+    *("builtins", "math", "cmath", "operator", "_operator", "functools", "_functools", "itertools", "collections"),
+    *("typing", "contextlib", "warnings", "_warnings"),
+}
+_HIDDEN_READS = {"open", "input", "globals", "eval", "__import__"}
 _OFTEN_PATCHED = (torch, torch.functional, torch.nn.functional, torch.Tensor)
 
 
@@ -64,11 +71,16 @@ def _all_read_by(found: Any, operator: str, seen: set[int], names: frozenset[str
     """``names``: the attributes that the code which has ``found`` may ask of it."""
     yield sketch(found)
     file = found.__code__.co_filename if type(found) is FunctionType else _file_of(found)
+    home = found.__name__ if isinstance(found, ModuleType) else getattr(found, "__module__", None)
+    if (package := str(home).partition(".")[0]) in _MAY_ANSWER_OTHERWISE:
+        raise Unportable(f"the Python behind {operator} uses {package}, which may answer otherwise in another process")
     if id(found) in seen or is_a_value(found) or (file and (is_installed(file) or is_infrastructure(file))):
         return
     if type(found) is FunctionType:
         seen.add(id(found))
-        names = frozenset(_names_in(found.__code__))
+        names = frozenset(_names_in(found.__code__) | _texts_in(found.__code__))
+        if hidden := (_imports_in(found.__code__) - {"torch", "math"}) | (_names_in(found.__code__) & _HIDDEN_READS):
+            raise Unportable(f"the Python behind {operator} uses {min(hidden)}, which cannot be compared")
         parts = [found.__globals__[name] for name in sorted(names & found.__globals__.keys())]
         parts += [cell.cell_contents for cell in found.__closure__ or ()]
     elif isinstance(found, ModuleType):
@@ -87,6 +99,16 @@ def _file_of(found: Any) -> str | None:
 
 def _names_in(code: CodeType) -> set[str]:
     return {*code.co_names}.union(*map(_names_in, nested_codes(code)))
+
+
+def _texts_in(code: CodeType) -> set[str]:
+    """Any may be a name for ``getattr``."""
+    return {text for text in code.co_consts if type(text) is str}.union(*map(_texts_in, nested_codes(code)))
+
+
+def _imports_in(code: CodeType) -> set[str]:
+    own = {step.argval.partition(".")[0] for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME"}
+    return own.union(*map(_imports_in, nested_codes(code)))
 
 
 def patches_of_torch() -> dict[str, str]:

@@ -1,0 +1,168 @@
+"""Which names an object has, and which objects are one, may change after a variant is trusted."""
+
+import argparse
+import copy
+import types
+
+import pytest
+import torch
+from harness import agree_over_time, compiled_answers
+from torch import nn
+
+import torchweld
+
+X = torch.arange(1.0, 4.0)
+
+
+class Plain:
+    pass
+
+
+class Slotted:
+    __slots__ = ("extra", "known")
+
+
+class WithFallback:
+    def __getattr__(self, name):
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return 0
+
+
+def attempt(owner):
+    try:
+        return owner.extra
+    except AttributeError:
+        return 0
+
+
+def attempt_by_name(owner):
+    try:
+        return getattr(owner, "extra")  # noqa: B009
+    except AttributeError:
+        return 0
+
+
+def attempt_by_key(owner):
+    try:
+        return vars(owner)["extra"]
+    except KeyError:
+        return 0
+
+
+QUESTIONS = {
+    "in vars": lambda owner: "extra" in vars(owner),
+    "in __dict__": lambda owner: "extra" in owner.__dict__,
+    "get": lambda owner: owner.__dict__.get("extra", 0),
+    "keys": lambda owner: "extra" in vars(owner).keys(),  # noqa: SIM118
+    "len": lambda owner: len(vars(owner)) % 2,
+    "attribute": attempt,
+    "getattr": attempt_by_name,
+    "item": attempt_by_key,
+}
+OWNERS = {
+    "plain": Plain,
+    "namespace": argparse.Namespace,
+    "simple": types.SimpleNamespace,
+    "module": nn.Tanh,
+    "class": lambda: type("Options", (), {}),
+}
+NAMES = {f"{kind}, {how}": (make, ask) for kind, make in OWNERS.items() for how, ask in QUESTIONS.items()} | {
+    "in a namespace": (argparse.Namespace, lambda owner: "extra" in owner),
+    "unpacked": (Plain, lambda owner: dict(**vars(owner)).get("extra", 0)),
+    "a copy": (Plain, lambda owner: getattr(copy.copy(owner), "extra", 0)),
+    "a slot": (Slotted, attempt),
+    "a fallback": (WithFallback, attempt),
+}
+
+
+def follows(ask, change):
+    """``change(None)`` makes the state that ``ask`` is given, and ``change(state)`` alters it."""
+
+    def make(compile):
+        state = change(None)
+        program = compile(lambda x: x.sin() * (2 if ask(state) else 3))
+
+        def step(number, late):
+            if number == 4:
+                change(state)
+            return program(X)
+
+        return step
+
+    return agree_over_time(make, calls=8, late=4, backend="eager")
+
+
+@pytest.mark.parametrize("comes", [True, False], ids=["comes", "goes"])
+@pytest.mark.parametrize(("make", "ask"), NAMES.values(), ids=NAMES)
+def test_an_attribute_that(make, ask, comes):
+    def change(owner):
+        if is_first := owner is None:
+            owner = make()
+            owner.known = 1
+        if is_first != comes:
+            owner.extra = 1
+        elif not is_first:
+            del owner.extra
+        return owner
+
+    follows(ask, change)
+
+
+def test_a_buffer_that_comes():
+    def change(owner):
+        return nn.Tanh() if owner is None else owner.register_buffer("extra", X)
+
+    follows(lambda owner: torch.is_tensor(attempt(owner)), change)
+
+
+COMPARISONS = {
+    "is": lambda state: state.chosen is state.second,
+    "is not": lambda state: state.second is not state.chosen,
+    "equals": lambda state: state.chosen == state.second,
+    "in a list": lambda state: state.second in [state.chosen],
+    "in a set": lambda state: state.second in {state.chosen},
+    "get": lambda state: {state.chosen: 1}.get(state.second),
+    "count": lambda state: [state.chosen].count(state.second),
+}
+OBJECTS = {"plain": Plain, "module": nn.Tanh, "object": object, "function": lambda: lambda: 0, "list": lambda: [1]}
+IDENTITIES = {
+    f"{kind}, {how}": (make, ask)
+    for kind, make in OBJECTS.items()
+    for how, ask in COMPARISONS.items()
+    if kind in ("plain", "module") or how.startswith("is")
+}
+
+
+@pytest.mark.parametrize("joins", [True, False], ids=["join", "part"])
+@pytest.mark.parametrize(("make", "ask"), IDENTITIES.values(), ids=IDENTITIES)
+def test_two_objects_that(make, ask, joins):
+    def change(state):
+        if is_first := state is None:
+            state = types.SimpleNamespace(first=make(), second=make())
+        state.chosen = state.first if is_first == joins else state.second
+        return state
+
+    follows(ask, change)
+
+
+@pytest.mark.parametrize("kind", [nn.Sigmoid, type("Doubling", (nn.Module,), {"forward": lambda self, x: x * 2})])
+def test_a_class_that_is_reached_through_a_closure(kind):
+    def change(state):
+        state = state or types.SimpleNamespace(kind=None)
+        state.kind = kind if state.kind else Plain
+        return state
+
+    follows(lambda state: issubclass(state.kind, nn.Module), change)
+
+
+def test_other_names_and_other_objects_cost_no_variant():
+    state = types.SimpleNamespace(chosen=Plain(), second=Plain())
+    compiled = torchweld.compile(
+        lambda x: x * (("extra" in vars(state.chosen)) + (state.chosen is state.second) + 2), backend="eager"
+    )
+    for number in range(8):
+        state.chosen = Plain()
+        setattr(state.chosen, f"name{number}", 1)
+        assert torch.equal(compiled(X), X * 2)
+    assert compiled_answers(compiled) == 6
