@@ -94,6 +94,8 @@ def main() -> None:
     names = parser.parse_args().names or list(WORKLOADS)
     if unknown := set(names) - set(WORKLOADS):
         parser.error(f"nothing is named {', '.join(sorted(unknown))}")
+    # torch.compile does this to the whole process, so all three get it from the start.
+    torch.distributions.Distribution.set_default_validate_args(False)
     print(machine())
     print("|", " | ".join(COLUMNS), "|\n" + "|---" * len(COLUMNS) + "|")
     gains = {name: measure(name) for name in names}

@@ -7,7 +7,7 @@ import warnings
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from types import MethodType
 from typing import Any
 
@@ -257,6 +257,8 @@ class _Reach:
     kind: str | None = None
     """The name of a submodule's class. None in the view of the compiled module itself."""
     generates: bool = False
+    kept: list[Any] = field(default_factory=list)
+    """The views that were made through this one. They last as long as it does, as submodules would."""
 
     @property
     def root(self) -> Program:
@@ -285,6 +287,7 @@ class _Reach:
         except TypeError:
             # Its class allows no subclass.
             return found
+        self.kept.append(view)
         return view
 
 

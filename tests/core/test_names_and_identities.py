@@ -166,3 +166,11 @@ def test_other_names_and_other_objects_cost_no_variant():
         setattr(state.chosen, f"name{number}", 1)
         assert torch.equal(compiled(X), X * 2)
     assert compiled_answers(compiled) == 6
+
+
+def test_a_tensor_that_becomes_a_buffer():
+    def make(compile):
+        compiled = compile(lambda x: x.sin() * (2 if isinstance(x, nn.Buffer) else 3))
+        return lambda number, is_late: compiled(nn.Buffer(X) if is_late else X)
+
+    agree_over_time(make)

@@ -18,7 +18,9 @@ def traffic(call):
     with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as recording:
         call()
     events = recording.events()
-    copies = [math.prod(event.input_shapes[0]) for event in events if event.name == "aten::clone"]
+    together = [part for event in events if event.name == "aten::_foreach_copy_" for part in event.cpu_children]
+    clones = [event for event in events if event.name == "aten::clone"]
+    copies = [math.prod(event.input_shapes[0]) for event in clones + together]
     return sum(event.name == "aten::_local_scalar_dense" for event in events), max(copies, default=0)
 
 

@@ -147,3 +147,57 @@ def test_torchs_kernels_are_as_before():
     before = dict(torch.ops.aten.view.default.py_kernels)
     torchweld.compile(doubled, backend="eager")(torch.ones(2))
     assert torch.ops.aten.view.default.py_kernels == before
+
+
+class Penalized(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x):
+        return x * 1
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient + ctx.saved_tensors[0] / 10
+
+
+class Averaging(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x):
+        return x * 2, x.sin()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx, first, second):
+        return first if second is None else (first + second) / 2
+
+
+@pytest.mark.parametrize("transform", [lambda apply: apply, torch.func.vmap], ids=["plain", "vmap"])
+@pytest.mark.parametrize("function", [Penalized, Averaging])
+def test_a_result_that_the_loss_stops_using(function, transform):
+    def program(x):
+        y = x.cos().exp().sin() * 2
+        made = transform(function.apply)(y)
+        first, second = (y, made) if function is Penalized else made
+        return first.sin().exp().cos(), second.cos().exp().sin()
+
+    def make(compile):
+        compiled = compile(program)
+
+        def step(number, is_late):
+            first, second = compiled(x := torch.ones(2, 2, requires_grad=True))
+            (first if is_late else first + second).sum().backward()
+            return x.grad
+
+        return step
+
+    agree_over_time(make)

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import weakref
 
 import pytest
 import torch
@@ -30,6 +31,7 @@ class Speaker(nn.Module):
 
     def generate(self, x, steps=2):
         assert self.encoder is self.encoder and isinstance(self.encoder, Encoder)
+        assert self.encoder in weakref.WeakSet([self.encoder])
         self.latest = self.encoder
         state = self.encoder(x)
         for _ in range(steps):

@@ -119,3 +119,33 @@ def test_values_that_change_under_the_matrix():
         return y.sin().cos().exp()
 
     assert "restructure" not in repairs_of(agree(lambda: program, tensors((3, 3), rounds=5)))
+
+
+@pytest.mark.parametrize("is_coalesced", [False, True])
+@pytest.mark.parametrize("method", ["t", "coalesce"])
+def test_a_write_to_the_values_reaches_a_matrix_only_if_it_does_in_eager(method, is_coalesced):
+    def program(links, values, change, x):
+        links = getattr(links, method)()
+        values.add_(change)
+        return (links @ x.sin()) * 2
+
+    def make(compile):
+        compiled = compile(program)
+
+        def step(number, is_late):
+            values, places = torch.tensor([1.0, 2.0, 3.0]), torch.tensor([[0, 1, 1], [1, 0, 1]])
+            links = torch.sparse_coo_tensor(places, values, (2, 2), is_coalesced=is_coalesced)
+            return compiled(links, values, torch.tensor(float(is_late)), torch.ones(2, 2))
+
+        return step
+
+    assert "restructure" in repairs_of(agree_over_time(make))
+
+
+def test_merged_entries_times_infinity():
+    def make(compile):
+        compiled = compile(lambda links, x: (links.coalesce() @ x.log()) * 2)
+        links = torch.sparse_coo_tensor(torch.tensor([[0, 0, 1], [0, 0, 1]]), torch.tensor([2.0, -1.0, 3.0]), (2, 2))
+        return lambda number, is_late: compiled(links, torch.full((2, 1), 0.0 if is_late else 2.0))
+
+    assert "restructure" in repairs_of(agree_over_time(make))

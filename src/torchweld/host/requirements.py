@@ -91,6 +91,8 @@ REQUIREMENTS = (
         SideEffectsProxyDict.get_example_value_dict""", since=(2, 13)),
     Requirement("correctness", "guarding a class in a closure", "_dynamo.variables.builder.is_from_closure_source",
         since=(2, 11)),
+    Requirement("correctness", "keeping the checks of distributions", """_dynamo.eval_frame: TorchPatcher.patch
+        TorchPatcher.patch.cache_info distributions: Distribution.set_default_validate_args"""),
     Requirement("correctness", "finding a function's globals", """_dynamo: source.GlobalSource
         source.DictGetItemSource|source.GetItemSource output_graph.OutputGraph.install_global_by_id
         symbolic_convert.InliningInstructionTranslator.get_globals_source_and_value"""),
@@ -209,7 +211,7 @@ REQUIREMENTS = (
     Requirement("correctness", "following writes to tensors", """_foreach_copy_ _foreach_norm _amp_update_scale_
         _amp_foreach_non_finite_check_and_unscale_ optim.optimizer._get_value _dynamo.variables:
         TensorVariable.call_method"""),
-    Requirement("speed", "tracing a training step", """Tensor._post_accumulate_grad_hooks amp.grad_scaler:
+    Requirement("speed", "tracing a training step", """amp.grad_scaler:
         _refresh_per_optimizer_state _dynamo: mark_static_address trace_rules.lookup side_effects.SideEffects.store_attr
         config.trace_autograd_ops symbolic_convert.InstructionTranslator.current_tx variables.UserFunctionVariable
         output_graph.OutputGraph/leaf_var_creation_order output_graph.OutputGraph/autograd_grad_consumed_grad_fns

@@ -33,6 +33,8 @@ class Namespaces(Listener):
             self.attribute(cursor, args[0], "__dict__")
         elif function is getattr and len(args) == 2 and type(name := cursor.peek(args[1])) is str:
             self.attribute(cursor, args[0], name)
+        elif function is isinstance and len(args) == 2 and cursor.is_tensor(args[0]):
+            _guard_mark(cursor, *args)
 
     def attribute(self, cursor: Cursor, receiver: Value, name: str) -> None:
         found = cursor.peek(receiver)
@@ -42,6 +44,13 @@ class Namespaces(Listener):
             _guard_absence(receiver, found, name)
         elif may_change(found) if issubclass(type(found), type) else _is_unwatched(cursor, receiver, found):
             _guard_names(receiver.realize().source, vars(found))
+
+
+def _guard_mark(cursor: Cursor, tensor: Value, classes: Value) -> None:
+    """A buffer is a plain tensor with a mark."""
+    named = cursor.items(classes) if cursor.type_of(classes) is tuple else [classes]
+    if cursor.is_from_outside(tensor) and any(cursor.peek(kind) is torch.nn.Buffer for kind in named):
+        guard_hasattr(cursor._origin(tensor), "_is_buffer")
 
 
 def _is_an_instance(value: Value) -> bool:

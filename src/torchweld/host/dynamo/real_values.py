@@ -15,6 +15,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
+from torchweld.host.dynamo.graphs import switches_state, transform_depth_change
 from torchweld.host.eager.devices import current_streams, global_generators, is_out_of_memory
 from torchweld.host.eager.isolation import active_autocast
 from torchweld.host.eager.tensors import UNINITIALIZED, flatten
@@ -197,6 +198,9 @@ class RealValues:
 
 
 def _is_pending(node: Node) -> bool:
+    """One that switches a mode, or ends a transform, never gets an example."""
+    if switches_state(node) or transform_depth_change(node) < 0:
+        return False
     return node.op == "output" or (node.next.op == "root" and "example_value" not in node.meta)
 
 

@@ -19,6 +19,7 @@ from torch.fx import GraphModule
 
 from torchweld.host.dynamo.batch_of_one import LayoutReads, batches_of_one, guard_copies
 from torchweld.host.dynamo.deques import bounded_deques
+from torchweld.host.dynamo.distributions import Validation, validation_kept
 from torchweld.host.dynamo.fingerprints import code_digest
 from torchweld.host.dynamo.graphs import separate_function_outputs
 from torchweld.host.dynamo.hook_guards import fewer_hook_guards
@@ -199,7 +200,7 @@ class Tracer:
         def all_listeners() -> list[Listener]:
             nonlocal lookups
             lookups = Lookups()
-            return [lookups, Namespaces(), Identities(), KeyOrder(), LayoutReads(), *listeners()]
+            return [lookups, Namespaces(), Identities(), Validation(), KeyOrder(), LayoutReads(), *listeners()]
 
         hooks = Hooks(all_listeners, real_values, scope)
         pinned: list[Any] = []
@@ -240,6 +241,7 @@ class Tracer:
             stack.enter_context(missing_keys_guarded())
             stack.enter_context(instance_dicts_guarded())
             stack.enter_context(classes_in_closures_guarded())
+            stack.enter_context(validation_kept())
             stack.enter_context(bounded_deques())
             stack.enter_context(own_globals())
             stack.enter_context(_failed_reprs_released())

@@ -65,7 +65,12 @@ class Assume(Repair):
         test = torch.eq if outcome else torch.ne
         failed = cursor.call(test, cursor.method(cursor.as_tensor(tensor), "reshape", ()), 0)
         self.attempt.speculation.assume_not(cursor, failed, entry)
-        self.attempt.record(entry, frame, "a tensor's value decides which way Python goes", _ACTION)
+        is_validation = cursor.frames(with_variables=False)[-1].namespace is vars(torch.distributions.distribution)
+        if is_validation and entry not in self.attempt.findings:
+            self.attempt.record(entry, frame, "a distribution checks its arguments", _ACTION)
+            self.attempt.findings[entry].under_torch_compile = "no check"
+        else:
+            self.attempt.record(entry, frame, "a tensor's value decides which way Python goes", _ACTION)
         self.attempt.note_for_patch("truth", entry, cursor, outcome=outcome, tested=data_numbers.tested_span(cursor))
         return outcome
 

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from torchweld.causes import Cause
+from torchweld.causes.advice import GRAPH_BREAK
 from torchweld.host.dynamo import optimizers
 from torchweld.host.dynamo.cursor import Cursor, Declined, Extent
 from torchweld.host.dynamo.cursor.special import gradients
@@ -129,6 +130,7 @@ class Backprop(Repair):
     def _record(self, frame: Frame | None, site: Site | None, message: str) -> None:
         self._entry = Entry.of(self.name, Cause.UNSUPPORTED_OP, site)
         self.attempt.record(self._entry, frame, message, _ACTION)
+        self.attempt.findings[self._entry].under_torch_compile = GRAPH_BREAK
 
     def finish(self, cursor: Cursor) -> None:
         if self._entry is None and self._latest_grad and gradients.returns_a_freed_history(cursor):

@@ -75,6 +75,8 @@ class Fence(Repair):
         return None
 
     def applies(self, cursor: Cursor, function: Value, args: list[Value], kwargs: dict[str, Value]) -> None:
+        if torch.is_grad_enabled() and functions.tells_none_from_zeros(functions.class_of(cursor, function, False)):
+            raise Declined("a Function asks for None as an unused result's gradient, and a graph would give it zeros")
         if functions.is_transformed():
             raise Declined("under a transform, Dynamo would differentiate a Function's forward and skip its rules")
 

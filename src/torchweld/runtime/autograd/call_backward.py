@@ -221,7 +221,8 @@ class CallBackward:
         used = _used(slots, received)
         reached = union(history.reach, used) if used > 0 else history.all_reach
         is_at_risk = used > 0 and any(not users & used for users in history.singular)
-        if reached == history.all_reach and not (is_at_risk or self._passes):
+        ran_needlessly = used > 0 and not torch.is_grad_enabled() and any(not users & used for users in history.custom)
+        if reached == history.all_reach and not (is_at_risk or ran_needlessly or self._passes):
             self._note_pass(slots, used)
             return None
         node = current_backward_node()
@@ -230,7 +231,7 @@ class CallBackward:
         better = gradients
         if reached != history.all_reach and used > 0 and not this.was_answered:
             better = unused_gradients.pruned(gradients, keys, self._positions(), reached)
-        if is_at_risk and not this.was_answered and unused_gradients.may_have_nan(better):
+        if not this.was_answered and (ran_needlessly or (is_at_risk and unused_gradients.may_have_nan(better))):
             found = self._eagers_gradients(slots, received)
             better = better if found is None else [found.pop(key, None) for key in keys]
         better = list(self._with_what_is_owed(better, keys))

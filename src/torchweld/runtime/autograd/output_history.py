@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
 from torchweld.host.eager.backward import Edge, edge_of, saves_tensors
@@ -104,6 +105,8 @@ class History:
                     self.always_spends[index] |= sharing
         self.singular = {users[node] for node in nodes if _MAY_DIVIDE_BY_ZERO.match(type(node).__name__)}
         """For each step that can turn a gradient of zeros into NaN: the results that depend on it."""
+        self.custom = {users[node] for node in nodes if _is_a_custom_backward(node)}
+        """The same for each step that may turn it into anything."""
         viewed = set(self.memory.values())
         self.gated = [
             position
@@ -120,6 +123,11 @@ class History:
                 if not self.spends[index] >> other & 1:
                     found |= self.reach[other] & ~self.reach[index]
         return found
+
+
+def _is_a_custom_backward(node: Node) -> bool:
+    """That of an operator, such as a seal, is taken to be a derivative."""
+    return isinstance(node, BackwardCFunction) and not type(node).__name__.startswith("GeneratedBackwardFor")
 
 
 def _inputs_first(roots: Iterable[Node]) -> list[Node]:

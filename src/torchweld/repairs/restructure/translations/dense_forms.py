@@ -53,6 +53,13 @@ def sparse_product(rows: Tensor, columns: Tensor, values: Tensor, height: int, d
     return dense.new_zeros((height, *dense.shape[1:])).index_add(0, rows, terms)
 
 
+def finite_product(rows: Tensor, columns: Tensor, values: Tensor, height: int, dense: Tensor) -> Tensor:
+    """Only then is it the same whether two entries at one place are summed before the product or after it."""
+    product = sparse_product(rows, columns, values, height, dense)
+    _rule_out(~product.isfinite().all())
+    return product
+
+
 # Packed sequences, which stay padded: time comes first, and the batch keeps its order.
 
 

@@ -26,6 +26,8 @@ class CustomRules(Translation):
 
     def applies(self, cursor: Cursor, function: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
         cls = functions.class_of(cursor, function, guarded=False)
+        if functions.tells_none_from_zeros(cls):
+            return None
         has_jvp, has_vjp = (getattr(cls, rule) is not getattr(torch.autograd.Function, rule) for rule in ("jvp", "vjp"))
         tensors = (tensor for value in [*args, *kwargs.values()] for tensor in cursor.tensors_in(value))
         is_recorded = (has_jvp or has_vjp) and torch.is_grad_enabled()

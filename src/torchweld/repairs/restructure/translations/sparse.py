@@ -31,6 +31,9 @@ class Matrix:
     columns: Value
     values: Value
     sizes: list[Value]
+    is_coalesced: bool = False
+    is_unmerged: bool = False
+    """Eager has merged the entries at one place. Here they add up only in the product."""
 
 
 @dataclass(frozen=True)
@@ -39,10 +42,11 @@ class SparseInput(Stage):
 
     find: Recipe
     layout: torch.layout
+    is_coalesced: bool
 
     def enter(self, call: StagedCall) -> bool:
         matrix = self.find(call.scope)
-        if fits := _is_plain(matrix) and matrix.layout is self.layout:
+        if fits := _is_plain(matrix) and (matrix.layout, _is_coalesced(matrix)) == (self.layout, self.is_coalesced):
             call.scope[PREPARED].append((*matrix.shape, *sparse_parts(matrix)))
         return fits
 
@@ -50,6 +54,16 @@ class SparseInput(Stage):
 def _is_plain(matrix: Any) -> bool:
     is_a_matrix = type(matrix) in (torch.Tensor, torch.nn.Parameter) and matrix.dim() == 2
     return is_a_matrix and not matrix.requires_grad
+
+
+def _is_coalesced(matrix: torch.Tensor) -> bool:
+    return matrix.is_sparse and matrix.is_coalesced()
+
+
+def _copied(cursor: Cursor, matrix: Matrix) -> Matrix:
+    """As in eager, a later write to the original's parts does not reach it."""
+    rows, columns, values = (cursor.method(part, "clone") for part in (matrix.rows, matrix.columns, matrix.values))
+    return replace(matrix, rows=rows, columns=columns, values=values, is_coalesced=False)
 
 
 class SparseProducts(WithTokens[Matrix]):
@@ -65,12 +79,12 @@ class SparseProducts(WithTokens[Matrix]):
     def sparse(self, cursor: Cursor, origin: Any, tensor: torch.Tensor) -> Value | None:
         if tensor.layout not in (torch.sparse_coo, torch.sparse_csr) or not _is_plain(tensor) or tensor.dense_dim():
             raise self.decline("a sparse tensor is no COO or CSR matrix, or requires a gradient")
-        self.attempt.stages.append(SparseInput(cursor.reader(origin), tensor.layout))
+        self.attempt.stages.append(SparseInput(cursor.reader(origin), tensor.layout, _is_coalesced(tensor)))
         parts = cursor.prepared_input((*tensor.shape, *sparse_parts(tensor)))
         height, width, *indices, values = (part.realize() for part in cursor.items(parts))
         form = dense_forms.coo_indices if tensor.layout is torch.sparse_coo else dense_forms.csr_indices
         rows, columns = cursor.items(cursor.call(form, *indices))
-        return self._token(cursor, Matrix(tensor.layout, rows, columns, values, [height, width]))
+        return self._token(cursor, Matrix(tensor.layout, rows, columns, values, [height, width], _is_coalesced(tensor)))
 
     def _token(self, cursor: Cursor, matrix: Matrix) -> Value:
         self._built_from += [(part, cursor.writes_so_far(part)) for part in (matrix.columns, matrix.values)]
@@ -96,11 +110,15 @@ class SparseProducts(WithTokens[Matrix]):
             return self._times(cursor, matrix, args[0], _METHODS[name])
         if name in _METHODS or args or kwargs or matrix.layout is not torch.sparse_coo:
             raise self.decline(f"the call uses {name} of a sparse tensor in an unusual way")
-        # Entries at one place add up, whether or not they have been merged.
-        return self._transposed(cursor, matrix) if name == "t" else self._token(cursor, matrix)
+        if name == "t":
+            return self._transposed(cursor, matrix)
+        return self._token(
+            cursor, matrix if matrix.is_coalesced else replace(_copied(cursor, matrix), is_unmerged=True)
+        )
 
     def _transposed(self, cursor: Cursor, matrix: Matrix) -> Value:
-        return self._token(cursor, replace(matrix, rows=matrix.columns, columns=matrix.rows, sizes=matrix.sizes[::-1]))
+        copy = _copied(cursor, matrix)
+        return self._token(cursor, replace(copy, rows=copy.columns, columns=copy.rows, sizes=copy.sizes[::-1]))
 
     def product(self, cursor: Cursor, left: Value, right: Value) -> Value | None:
         matrix = self.meaning_of(cursor, left)
@@ -147,7 +165,8 @@ class SparseProducts(WithTokens[Matrix]):
         if not cursor.holds(operator.eq, matrix.sizes[1], cursor.method(dense, "size", 0)):
             raise self.decline("the sizes of a sparse product do not match")
         parts = matrix.rows, matrix.columns, matrix.values, matrix.sizes[0]
-        return self.form(cursor, dense_forms.sparse_product, *parts, dense)
+        form = dense_forms.finite_product if matrix.is_unmerged else dense_forms.sparse_product
+        return self.form(cursor, form, *parts, dense)
 
     def finish(self, cursor: Cursor) -> None:
         if any(cursor.writes_so_far(part) != writes for part, writes in self._built_from):

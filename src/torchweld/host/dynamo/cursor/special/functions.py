@@ -1,5 +1,6 @@
 """``autograd.Function``s that Dynamo's own operator does not serve."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -21,6 +22,16 @@ def class_of(cursor: Cursor, function: Value, guarded: bool) -> Any:
     if guarded and cursor.is_from_outside(function):
         cursor.pinned(function)
     return function.fn_cls
+
+
+def tells_none_from_zeros(cls: Any) -> bool:
+    """Its backward gets None for one of several results that is unused. A traced one would get zeros."""
+    forward, setup, backward = (
+        getattr(inspect.unwrap(getattr(cls, rule)), "__code__", None)
+        for rule in ("forward", "setup_context", "backward")
+    )
+    takes_one = backward is not None and backward.co_argcount == 2 and not backward.co_flags & inspect.CO_VARARGS
+    return not takes_one and any(code and "set_materialize_grads" in code.co_names for code in (forward, setup))
 
 
 class _WithoutJvp:
