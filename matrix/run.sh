@@ -15,7 +15,7 @@ newest 3.13 pip   torch"
 
 # Inductor's own faults differ by release and compiler, and are not what the matrix is about.
 # Older releases compile fewer of the generated programs, which must equal eager all the same.
-core=(tests/core tests/repairs tests/generator tests/devices tests/waiting
+core=(tests/core tests/repairs tests/generator tests/devices tests/waiting tests/kinds tests/steps
     tests/host/test_requirements.py::test_this_release_has_every_row
     -k "not inductor and not neither_indexes_out_of_bounds and not end_up_compiled")
 

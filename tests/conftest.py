@@ -37,6 +37,9 @@ LIMITS = {
             for form in ("", "-foreach")
         ],
         "test_split_function_equals_eager_and_is_compiled[handlers]",
+        "test_example_uses_the_repair_and_equals_eager[backprop]",
+        "test_nested_region_that_reads_what_the_call_replaces",
+        "test_other_names_and_other_objects_cost_no_variant",
         "test_arithmetic_on_a_changing_number_is_pythons[*-float]",
         "test_is_one_graph[between_hoisted_draws]",
         "test_a_hook_whose_variables_stay_is_in_the_graph",

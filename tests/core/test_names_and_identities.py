@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import functools
 import types
 
 import pytest
@@ -20,6 +21,11 @@ class Plain:
 
 class Slotted:
     __slots__ = ("extra", "known")
+
+
+class WithMethod:
+    def run(self):
+        pass
 
 
 class WithFallback:
@@ -73,6 +79,10 @@ NAMES = {f"{kind}, {how}": (make, ask) for kind, make in OWNERS.items() for how,
     "a copy": (Plain, lambda owner: getattr(copy.copy(owner), "extra", 0)),
     "a slot": (Slotted, attempt),
     "a fallback": (WithFallback, attempt),
+    "a tensor": (lambda: torch.ones(1), attempt),
+    "a partial": (lambda: functools.partial(len), lambda owner: hasattr(owner, "extra")),
+    "dir of a class": (OWNERS["class"], lambda owner: "extra" in dir(owner)),
+    "dir of a function": (lambda: lambda: 0, lambda owner: "extra" in dir(owner)),
 }
 
 
@@ -81,7 +91,12 @@ def follows(ask, change):
 
     def make(compile):
         state = change(None)
-        program = compile(lambda x: x.sin() * (2 if ask(state) else 3))
+
+        @compile
+        def program(x):
+            x = x.sin().cos().exp()
+            answer = ask(state)
+            return x.tanh().sin() * (2 if answer else 3)
 
         def step(number, late):
             if number == 4:
@@ -123,14 +138,22 @@ COMPARISONS = {
     "in a list": lambda state: state.second in [state.chosen],
     "in a set": lambda state: state.second in {state.chosen},
     "get": lambda state: {state.chosen: 1}.get(state.second),
+    "in a table": lambda state: state.table.get(state.chosen),
+    "in a stored list": lambda state: state.chosen in state.listed,
     "count": lambda state: [state.chosen].count(state.second),
 }
-OBJECTS = {"plain": Plain, "module": nn.Tanh, "object": object, "function": lambda: lambda: 0, "list": lambda: [1]}
-IDENTITIES = {
-    f"{kind}, {how}": (make, ask)
-    for kind, make in OBJECTS.items()
-    for how, ask in COMPARISONS.items()
-    if kind in ("plain", "module") or how.startswith("is")
+OBJECTS = {
+    "plain": Plain,
+    "module": nn.Tanh,
+    "object": object,
+    "function": lambda: lambda: 0,
+    "partial": lambda: functools.partial(len),
+    "method": lambda: WithMethod().run,
+    "class": lambda: type("Kind", (), {}),
+}
+IDENTITIES = {f"{kind}, {how}": (make, ask) for kind, make in OBJECTS.items() for how, ask in COMPARISONS.items()} | {
+    "list, is": (lambda: [1], COMPARISONS["is"]),
+    "tensor, in a table": (lambda: torch.ones(1), COMPARISONS["in a table"]),
 }
 
 
@@ -140,6 +163,8 @@ def test_two_objects_that(make, ask, joins):
     def change(state):
         if is_first := state is None:
             state = types.SimpleNamespace(first=make(), second=make())
+            state.listed = [state.second]
+            state.table = dict.fromkeys(state.listed if state.second.__hash__ else (), 1)
         state.chosen = state.first if is_first == joins else state.second
         return state
 
@@ -174,3 +199,39 @@ def test_a_tensor_that_becomes_a_buffer():
         return lambda number, is_late: compiled(nn.Buffer(X) if is_late else X)
 
     agree_over_time(make)
+
+
+SWAPS = {
+    "method": (torch.Tensor.sin, torch.Tensor.cos, lambda held, x: held(x)),
+    "operator": (torch.Tensor.__add__, torch.Tensor.__mul__, lambda held, x: held(x, x + 1)),
+    "bound operator": ((3).__add__, (3).__mul__, lambda held, x: x * held(4)),
+    "subclass": (nn.Parameter, torch.Tensor, lambda held, x: x * 2 if isinstance(x, held) else x * 3),
+    "own subclass": (*(type(name, (torch.Tensor,), {}) for name in "AB"), lambda held, x: x * ord(held.__name__)),
+}
+
+
+@pytest.mark.parametrize(("first", "second", "use"), SWAPS.values(), ids=SWAPS)
+def test_a_swapped(first, second, use):
+    def make(compile):
+        state = types.SimpleNamespace()
+        compiled = compile(lambda x: use(state.held, x.exp()).sin())
+
+        def step(number, is_late):
+            state.held = second if is_late else first
+            return compiled(X)
+
+        return step
+
+    agree_over_time(make, backend="eager")
+
+
+def test_names_keep_their_order():
+    owner = Plain()
+    owner.first, owner.second = 1, 2
+
+    def program(x):
+        owner.second = 3
+        return x.sin() * 2, list(dict(vars(owner)))
+
+    compiled = torchweld.compile(program, backend="eager")
+    assert [compiled(X)[1] for _ in range(4)] == [["first", "second"]] * 4 and compiled_answers(compiled)

@@ -14,6 +14,7 @@ _NEWEST_PYTHON |= {(2, minor): (3, 14) for minor in range(10, 14)}
 # Windows and conda builds of torch do not name the Triton that they need.
 _TRITON_FOR_TORCH = {(2, minor): (3, minor - 4) for minor in range(4, 11)} | {
     (2, 11): (3, 6),
+    (2, 12): (3, 7),
     (2, 14): (3, 8),
 }
 

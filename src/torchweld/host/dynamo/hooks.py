@@ -92,8 +92,11 @@ class Listener:
     def compares(self, cursor: Cursor, left: Value, right: Value, by_identity: bool) -> None:
         """``left is right``, or a comparison by value."""
 
-    def looks_for(self, cursor: Cursor, key: Value) -> None:
+    def looks_for(self, cursor: Cursor, key: Value, container: Value) -> None:
         """``key in container``."""
+
+    def takes(self, cursor: Cursor, origin: Any, found: Any) -> None:
+        """The trace first looks at an object from before the call."""
 
     def integer(self, cursor: Cursor, name: str, value: int) -> bool | None:
         """True to trace the integer input with this path symbolically."""
@@ -253,7 +256,7 @@ class Hooks:
         elif name == "IS_OP":
             self._ask("compares", self.cursor(tx), stack[-2], stack[-1], True)
         elif name == "CONTAINS_OP":
-            self._ask("looks_for", self.cursor(tx), stack[-2])
+            self._ask("looks_for", self.cursor(tx), stack[-2], stack[-1])
         elif name == "COMPARE_OP":
             self._ask("compares", self.cursor(tx), stack[-2], stack[-1], False)
             for side in (-2, -1):
@@ -380,6 +383,8 @@ class Hooks:
         return None
 
     def _input(self, wrap: Any, builder: Any, value: Any) -> Value:
+        if self._current is not None:
+            self._ask("takes", self.cursor(self._current), builder.source, value)
         is_ours = type(value) is int and self._current is not None
         if is_ours and self._ask("integer", self.cursor(self._current), source_name(builder.source), value):
             return symbolic_integer(builder, value)

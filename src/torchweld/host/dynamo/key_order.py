@@ -6,6 +6,7 @@ It does not guard the order of unpacked keywords. For an OrderedDict it guards t
 
 import functools
 from collections import OrderedDict
+from collections.abc import Sequence
 from typing import Any
 
 from torch._dynamo import guards
@@ -46,11 +47,15 @@ def guard_keys(origin: Any, keys: tuple[Any, ...]) -> None:
     _install(origin, "tuple", keys)
 
 
-def _install(origin: Any, view: str, expected: tuple[Any, ...]) -> None:
+def guard_dir(origin: Any, names: list[str]) -> None:
+    _install(origin, "dir", names)
+
+
+def _install(origin: Any, view: str, expected: Sequence[Any]) -> None:
     guards.install_guard(origin.make_guard(functools.partial(_guard, view=view, expected=expected)))
 
 
-def _guard(builder: Any, guard: Any, view: str, expected: tuple[Any, ...]) -> None:
+def _guard(builder: Any, guard: Any, view: str, expected: Sequence[Any]) -> None:
     # The manager of a dict whose order is guarded takes no test of ours, so this one runs after all others.
     test = [f"{view}({guard.name}) == {expected!r}"]
     builder.add_python_lambda_leaf_guard_to_root(test, test, {**path_helpers(), "key_places": _places})

@@ -7,18 +7,19 @@ import functools
 import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from types import MemberDescriptorType
+from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
 import torch
 from torch._dynamo import guards, source, variables
 
-from torchweld.host.dynamo.cursor import Cursor
+from torchweld.host.dynamo.cursor import Cursor, Declined
 from torchweld.host.dynamo.cursor.special.tensor_attributes import guard_hasattr
 from torchweld.host.dynamo.hooks import Listener
-from torchweld.host.dynamo.key_order import guard_keys
+from torchweld.host.dynamo.key_order import guard_dir, guard_keys
 from torchweld.host.dynamo.lookup_guards import guard_not_in_instance, may_change
 from torchweld.host.dynamo.values import Value, is_new, unwrapped
+from torchweld.host.eager.tensors import RELEASE
 from torchweld.host.patching import patched
 
 _INSTANCE_DICT = getattr(variables.dicts, "SideEffectsProxyDict", None)
@@ -27,23 +28,45 @@ _MISSING = object()
 
 
 class Namespaces(Listener):
-    def call(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> None:
+    def call(self, cursor: Cursor, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value | None:
         function = cursor.peek(callee)
         if function is vars and args:
             self.attribute(cursor, args[0], "__dict__")
-        elif function is getattr and len(args) == 2 and type(name := cursor.peek(args[1])) is str:
-            self.attribute(cursor, args[0], name)
+        elif function is dir and args and cursor.is_from_outside(args[0]):
+            if isinstance(found := cursor.peek(args[0]), (type, FunctionType, ModuleType)):
+                guard_dir(cursor._origin(args[0]), dir(found))
+        elif (function is getattr or function is hasattr) and type(name := cursor.peek(args[1])) is str:
+            # Of any other object, Dynamo guards the answer to a question.
+            if (function is getattr and len(args) == 2) or cursor.type_of(args[0]) is functools.partial:
+                self.attribute(cursor, args[0], name)
+            if function is getattr and RELEASE < (2, 13):
+                return cursor.class_constant(args[0], name)
         elif function is isinstance and len(args) == 2 and cursor.is_tensor(args[0]):
             _guard_mark(cursor, *args)
+        return None
 
     def attribute(self, cursor: Cursor, receiver: Value, name: str) -> None:
-        found = cursor.peek(receiver)
-        if found is None or not cursor.is_from_outside(receiver) or cursor.is_tensor(receiver):
+        if not cursor.is_from_outside(receiver):
+            return
+        if (kind := cursor.type_of(receiver)) is functools.partial or cursor.is_tensor(receiver):
+            if not hasattr(kind, name):
+                _guard_own_attribute(cursor, receiver, name)
+            return
+        if (found := cursor.peek(receiver)) is None:
             return
         if name != "__dict__":
             _guard_absence(receiver, found, name)
         elif may_change(found) if issubclass(type(found), type) else _is_unwatched(cursor, receiver, found):
             _guard_names(receiver.realize().source, vars(found))
+
+
+def _guard_own_attribute(cursor: Cursor, receiver: Value, name: str) -> None:
+    """Of a tensor or a partial."""
+    origin = cursor._origin(receiver)
+    if not hasattr(found := cursor.reader(origin)(cursor.scope), name):
+        guard_hasattr(origin, name)
+    elif type(found) is functools.partial:
+        raise Declined(f"Dynamo would not see the attribute {name} of a partial")
 
 
 def _guard_mark(cursor: Cursor, tensor: Value, classes: Value) -> None:
@@ -110,6 +133,8 @@ def _contains(contains: Any, mapping: Any, key: Any) -> bool:
 
 
 def _iterate(iterate: Any, mapping: Any) -> Any:
+    """Dynamo would put the names that the call has assigned first."""
     if (owner := _owner_of(mapping)) is not None:
         _guard_names(owner, mapping.get_example_value_dict(mapping.item))
-    return iterate(mapping)
+    places = {name: place for place, name in enumerate(mapping.item_dict)}
+    return iter(sorted(iterate(mapping), key=lambda key: places.get(mapping._maybe_unwrap_key(key), len(places))))

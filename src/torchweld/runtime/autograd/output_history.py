@@ -126,7 +126,7 @@ class History:
 
 
 def _is_a_custom_backward(node: Node) -> bool:
-    """That of an operator, such as a seal, is taken to be a derivative."""
+    """That of a custom operator is taken to be a derivative."""
     return isinstance(node, BackwardCFunction) and not type(node).__name__.startswith("GeneratedBackwardFor")
 
 

@@ -31,7 +31,8 @@ class Matrix:
     columns: Value
     values: Value
     sizes: list[Value]
-    is_coalesced: bool = False
+    find: Recipe | None = None
+    """For one from before the call."""
     is_unmerged: bool = False
     """Eager has merged the entries at one place. Here they add up only in the product."""
 
@@ -42,13 +43,23 @@ class SparseInput(Stage):
 
     find: Recipe
     layout: torch.layout
-    is_coalesced: bool
 
     def enter(self, call: StagedCall) -> bool:
         matrix = self.find(call.scope)
-        if fits := _is_plain(matrix) and (matrix.layout, _is_coalesced(matrix)) == (self.layout, self.is_coalesced):
+        if fits := _is_plain(matrix) and matrix.layout is self.layout:
             call.scope[PREPARED].append((*matrix.shape, *sparse_parts(matrix)))
         return fits
+
+
+@dataclass(frozen=True)
+class SameMerging(Stage):
+    """``coalesce()`` gives the matrix itself, or else a copy."""
+
+    find: Recipe
+    is_coalesced: bool
+
+    def enter(self, call: StagedCall) -> bool:
+        return self.find(call.scope).is_coalesced() is self.is_coalesced
 
 
 def _is_plain(matrix: Any) -> bool:
@@ -56,14 +67,10 @@ def _is_plain(matrix: Any) -> bool:
     return is_a_matrix and not matrix.requires_grad
 
 
-def _is_coalesced(matrix: torch.Tensor) -> bool:
-    return matrix.is_sparse and matrix.is_coalesced()
-
-
 def _copied(cursor: Cursor, matrix: Matrix) -> Matrix:
     """As in eager, a later write to the original's parts does not reach it."""
     rows, columns, values = (cursor.method(part, "clone") for part in (matrix.rows, matrix.columns, matrix.values))
-    return replace(matrix, rows=rows, columns=columns, values=values, is_coalesced=False)
+    return replace(matrix, rows=rows, columns=columns, values=values, find=None)
 
 
 class SparseProducts(WithTokens[Matrix]):
@@ -79,12 +86,12 @@ class SparseProducts(WithTokens[Matrix]):
     def sparse(self, cursor: Cursor, origin: Any, tensor: torch.Tensor) -> Value | None:
         if tensor.layout not in (torch.sparse_coo, torch.sparse_csr) or not _is_plain(tensor) or tensor.dense_dim():
             raise self.decline("a sparse tensor is no COO or CSR matrix, or requires a gradient")
-        self.attempt.stages.append(SparseInput(cursor.reader(origin), tensor.layout, _is_coalesced(tensor)))
+        self.attempt.stages.append(SparseInput(cursor.reader(origin), tensor.layout))
         parts = cursor.prepared_input((*tensor.shape, *sparse_parts(tensor)))
         height, width, *indices, values = (part.realize() for part in cursor.items(parts))
         form = dense_forms.coo_indices if tensor.layout is torch.sparse_coo else dense_forms.csr_indices
         rows, columns = cursor.items(cursor.call(form, *indices))
-        return self._token(cursor, Matrix(tensor.layout, rows, columns, values, [height, width], _is_coalesced(tensor)))
+        return self._token(cursor, Matrix(tensor.layout, rows, columns, values, [height, width], cursor.reader(origin)))
 
     def _token(self, cursor: Cursor, matrix: Matrix) -> Value:
         self._built_from += [(part, cursor.writes_so_far(part)) for part in (matrix.columns, matrix.values)]
@@ -112,9 +119,11 @@ class SparseProducts(WithTokens[Matrix]):
             raise self.decline(f"the call uses {name} of a sparse tensor in an unusual way")
         if name == "t":
             return self._transposed(cursor, matrix)
-        return self._token(
-            cursor, matrix if matrix.is_coalesced else replace(_copied(cursor, matrix), is_unmerged=True)
-        )
+        if matrix.find is not None:
+            self.attempt.stages.append(stage := SameMerging(matrix.find, matrix.find(cursor.scope).is_coalesced()))
+            if stage.is_coalesced:
+                return self._token(cursor, matrix)
+        return self._token(cursor, replace(_copied(cursor, matrix), is_unmerged=True))
 
     def _transposed(self, cursor: Cursor, matrix: Matrix) -> Value:
         copy = _copied(cursor, matrix)
