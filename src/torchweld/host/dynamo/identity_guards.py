@@ -44,6 +44,10 @@ class _Outside(NamedTuple):
     def path(self) -> str:
         return source_name(self.origin)
 
+    @property
+    def is_on_a_class(self) -> bool:
+        return self.path.startswith(("type(", "dict(type("))
+
 
 class Identities(Listener):
     def __init__(self) -> None:
@@ -69,6 +73,10 @@ class Identities(Listener):
         if (one := _outside(cursor, left)) and (other := _outside(cursor, right)) and one.path != other.path:
             if kind is functools.partial and one.found is other.found:
                 raise Declined(_PARTIALS)
+            if kind is types.FunctionType and one.found is other.found and (one.is_on_a_class or other.is_on_a_class):
+                # A method lasts, and these guards take less time than a test in Python.
+                guards.install_guard(*(side.origin.make_guard(guards.GuardBuilder.ID_MATCH) for side in (one, other)))
+                return
             relation, holds = ("is", one.found is other.found) if by_identity else ("==", one.found == other.found)
             self._tests[f"({one.path} {relation} {other.path}) is {holds}"] = one.origin
 
