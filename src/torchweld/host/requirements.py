@@ -218,7 +218,7 @@ REQUIREMENTS = (
         output_graph.OutputGraph/input_source_to_var
         _dynamo.variables: TensorVariable.var_getattr|TensorVariable.tp_getattro_impl""", since=(2, 13)),
     Requirement("speed", "printing a number that changes",
-        "_dynamo.symbolic_convert: InstructionTranslatorBase._format_value", since=(2, 7)),
+        "_dynamo: symbolic_convert.InstructionTranslatorBase._format_value variables.misc.NullVariable", since=(2, 7)),
     Requirement("speed", "quicker guards", "_C._dynamo.guards: dict_version _guards: Guard.create"),
     Requirement("speed", "quicker traces", """_dynamo: guards.profile_guard_manager symbolic_convert.get_funcname
         config.side_effect_replay_policy config.record_runtime_overhead""", since=(2, 10)),

@@ -87,7 +87,7 @@ class WriteJournal(OperatorRewrite):
 
     def rewrite(self, call: OperatorCall) -> Any:
         name = call.name
-        if name == "aten::set_":
+        if name in ("aten::set_", "aten::shallow_copy_data_"):
             # The tensor gets other memory, and the values in its present memory stay as they are.
             self._before_repointing(call.args[0])
             return call.run()
