@@ -73,6 +73,7 @@ LIMITS = {
         "test_a_hook_is_given_a_module_that_was_listed[named_*",
         "test_a_loop_compiles_once[method-*",
         "test_two_objects_that[list, *",
+        "test_names_keep_their_order",
         "test_a_bad_argument_raises_as_in_eager[categorical]",
         "test_a_result_that_the_loss_stops_using[Averaging-vmap]",
         "test_grad_cam_by_a_forward_hook",
