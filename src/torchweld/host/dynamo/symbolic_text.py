@@ -11,7 +11,7 @@ from typing import Any
 from torch._dynamo import variables
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables.lazy import LazyVariableTracker
-from torch._dynamo.variables.misc import NullVariable, StringFormatVariable
+from torch._dynamo.variables.misc import StringFormatVariable
 
 from torchweld.host.dynamo.values import Value, unwrapped
 from torchweld.host.patching import patched
@@ -26,7 +26,7 @@ def symbolic_text_for(takes_text: Callable[[object], bool]) -> AbstractContextMa
     def format_value(original: Any, tx: Any, spec: Value, flags: int) -> None:
         if isinstance(tx.stack[-1], variables.tensor.SymNodeVariable) and not flags & _CONVERSION:
             # From Python 3.13 on, an empty place lies between a function and its arguments.
-            below = (value for value in reversed(tx.stack[:-1]) if type(value) is not NullVariable)
+            below = (value for value in reversed(tx.stack[:-1]) if type(value) is not variables.misc.NullVariable)
             callee = next((value for value in below if not _is_text(value)), None)
             if type(callee).__name__ == "_Callback" or takes_text(_function_in(callee)):
                 return tx.push(StringFormatVariable.create(f"{{:{spec.as_python_constant()}}}", [tx.pop()], {}))
