@@ -1,5 +1,6 @@
 """A program's record: the repairs that stand, their findings, and the plan file that keeps them."""
 
+import contextlib
 import sys
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
@@ -153,4 +154,6 @@ def _without_region(entry: Entry) -> Entry:
 
 def _say(text: str) -> None:
     if rank() == 0 and sys.stderr is not None:
-        print(f"torchweld: {one_line(text)}", file=sys.stderr)
+        # A closed stream or a broken pipe must not fail a call that prints nothing itself.
+        with contextlib.suppress(OSError, ValueError):
+            print(f"torchweld: {one_line(text)}", file=sys.stderr)

@@ -1,6 +1,7 @@
 """Compiling leaves the process as it was, and follows torch's marks and stances."""
 
 import gc
+import io
 import logging
 import sys
 import threading
@@ -185,3 +186,14 @@ def test_a_guard_that_raises_leaves_subclasses_their_behaviour():
     compiled = agree(lambda: lambda x: x.relu() * 2, tensors((3, 4), rounds=3))
     compiled(torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(3, 3)]))
     assert type(X.as_subclass(Marked) * 2) is Marked
+
+
+def test_a_closed_error_stream_fails_no_call(monkeypatch):
+    closed = io.StringIO()
+    closed.close()
+    monkeypatch.setattr(sys, "stderr", closed)
+    compiled = torchweld.compile(lambda x: x.sin() if x.sum() > 0 else x, backend="eager")
+    for _ in range(4):
+        assert torch.equal(compiled(torch.ones(2)), torch.ones(2).sin())
+    (program,) = torchweld.report(compiled).to_dict()["programs"]
+    assert program["eager_calls"] < program["calls"]

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple, Protocol
 from torch.fx import GraphModule
 
 from torchweld.host.dynamo.graph_inputs import has_own_behaviour
-from torchweld.host.dynamo.graphs import graphs_in, plain_forward, switches_state
+from torchweld.host.dynamo.graphs import plain_forward
 from torchweld.host.eager import profiling
+from torchweld.host.eager.blocks import blocks_closed, close_blocks, savers_for
 from torchweld.host.eager.devices import is_capturing
-from torchweld.host.eager.modes import is_checkpoint_signal, save_modes, saves_elsewhere
+from torchweld.host.eager.modes import is_checkpoint_signal, saves_elsewhere
 from torchweld.host.eager.tensors import plain_view, set_version, versions
 from torchweld.internal import Signal
 from torchweld.observe.journal import SavedTensor
@@ -96,7 +97,7 @@ class GraphCall:
         self._inner = inner
         self._spare_copies = SpareCopies()
         self._subclassed = [position for position, value in enumerate(inputs) if has_own_behaviour(value)]
-        self._switches_modes = any(switches_state(node) for part in graphs_in(graph) for node in part.graph.nodes)
+        self._savers = savers_for(graph)
         self.novelty = Novelty(graph, inputs)
         self.trial: GraphTrial | None = None
         # The search fills these in.
@@ -145,13 +146,14 @@ class GraphCall:
         if not effects.is_repeatable:
             statistics: Values = [inputs[effects.written[index]] for index in effects.unversioned]
             before = versions(statistics)
-            outputs = run(*inputs) if backward is None or not graphs else backward.run(run, inputs, (), graphs)
+            with blocks_closed(self._savers):
+                outputs = run(*inputs) if backward is None or not graphs else backward.run(run, inputs, (), graphs)
             # An earlier call's backward relies on these versions.
             for tensor, number in zip(statistics, before, strict=True):
                 set_version(tensor, number)
             return outputs
         if not (effects.written or effects.repointed):
-            if backward is not None or self._has_status or self._switches_modes:
+            if backward is not None or self._has_status or self._savers:
                 return self._outputs(run, inputs, (), graphs)
             try:
                 return run(*inputs)
@@ -230,7 +232,7 @@ class GraphCall:
     def _outputs(self, run: Function, inputs: Values, saved: Sequence[Any], graphs: int) -> Values:
         """``graphs``: how many compiled graphs ``run`` executes."""
         backward = self.effects.backward
-        restore_modes = save_modes() if self._switches_modes else None
+        restores = [save() for save in self._savers] if self._savers else None
         try:
             outputs = run(*inputs) if backward is None or not graphs else backward.run(run, inputs, saved, graphs)
             if not self._has_status:
@@ -238,10 +240,11 @@ class GraphCall:
             if status := outputs[-1].item():
                 raise Miss(status=status)
             return outputs[:-1]
-        except Exception as error:
-            if restore_modes is not None:
-                restore_modes()
-            self._take_back(error, saved, graphs)
+        except BaseException as error:
+            if restores is not None:
+                close_blocks(error, restores)
+            if isinstance(error, Exception):
+                self._take_back(error, saved, graphs)
             raise
 
     def _take_back(self, error: Exception, saved: Sequence[SavedTensor], graphs: int) -> None:

@@ -12,6 +12,7 @@ from torchweld.host.dynamo.cursor import Declined
 from torchweld.host.dynamo.graph_inputs import fixed_sizes, hooks_seen_from_outside, takes_python_numbers
 from torchweld.host.dynamo.places import frames_of
 from torchweld.host.dynamo.safe_operators import Hazard, hazard_of
+from torchweld.host.eager.blocks import blocks_closed, savers_for
 from torchweld.host.eager.devices import devices_of
 from torchweld.host.eager.modes import modes_kept, unobserved
 from torchweld.host.eager.profiling import ModulePath
@@ -41,7 +42,8 @@ def effects_of(
         before = [version(value) if isinstance(value, torch.Tensor) else None for value in given]
         memory = {at: storage_key(value) for at, value in enumerate(given) if is_ordinary(value)}
         run = PlainRun(graph, given, journal)
-        outputs = run.run(*given)
+        with blocks_closed(savers_for(graph)):
+            outputs = run.run(*given)
         if any(map(journal.wrote_to, built_in)):
             raise Declined("the graph writes to a tensor that is built into it, which no trial could take back")
         draws = journal.drew_random
