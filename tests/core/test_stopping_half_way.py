@@ -81,3 +81,19 @@ def test_the_switches_are_put_back(block, bad_call, stop, backend):
         assert switches() == before
     (program,) = torchweld.report(compiled).to_dict()["programs"]
     assert program["calls"] - program["eager_calls"] >= 3
+
+
+def test_a_failed_assertion_in_inference_mode_leaves_the_thread_as_it_was():
+    def step(x):
+        with torch.inference_mode():
+            doubled = x * 2
+            assert doubled.max() < 5, "too big"
+            return doubled + 1
+
+    compiled, before = torchweld.compile(step, backend="eager"), switches()
+    for call in range(8):
+        with pytest.raises(AssertionError, match="too big") if call == 4 else contextlib.nullcontext():
+            assert torch.equal(compiled(torch.full((3,), 9.0 if call == 4 else 1.0)), torch.full((3,), 3.0))
+        assert switches() == before
+    (program,) = torchweld.report(compiled).to_dict()["programs"]
+    assert program["eager_calls"] < program["calls"]

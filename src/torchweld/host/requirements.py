@@ -119,13 +119,14 @@ REQUIREMENTS = (
     Requirement("correctness", "seeing modes and transforms", """autograd.forward_ad._current_level
         autograd._profiler_enabled fx._symbolic_trace: is_fx_symbolic_tracing|is_fx_tracing _C: _is_tracing
         _len_torch_dispatch_stack _is_torch_function_enabled _disabled_torch_function_impl
-        _C._functorch: get_interpreter_stack peek_interpreter_stack pop_dynamic_layer_stack_and_undo_to_depth"""),
+        _C._functorch: get_interpreter_stack peek_interpreter_stack _vmap_decrement_nesting _grad_decrement_nesting
+        _jvp_decrement_nesting _func_decrement_nesting"""),
     Requirement("correctness", "closing a graph's blocks", """_C: _InferenceMode _exit_dual_level _is_fwd_grad_enabled
-        _set_fwd_grad_enabled _set_deterministic_algorithms nn.attention: _sdpa_kernel _cur_sdpa_kernel_backends
+        _set_fwd_grad_enabled _set_deterministic_algorithms
         _C._functorch: get_inplace_requires_grad_allowed set_inplace_requires_grad_allowed _C._autograd:
         _saved_tensors_hooks_get_disabled_error_message _saved_tensors_hooks_enable _saved_tensors_hooks_disable"""),
-    Requirement("correctness", "keeping the order of attention kernels",
-        "_C: _get_sdp_priority_order _set_sdp_priority_order", since=(2, 7)),
+    Requirement("correctness", "keeping the choice of attention kernels", """nn.attention: _sdpa_kernel
+        _cur_sdpa_kernel_backends _C: _get_sdp_priority_order _set_sdp_priority_order""", since=(2, 7)),
     Requirement("correctness", "switching modes", """_C: DisableTorchFunction DisableTorchFunctionSubclass DispatchKey
         _AutoDispatchBelowAutograd _DisableAutocast _SetExcludeDispatchKeyGuard _parse_dispatch_key _set_grad_enabled
         _dispatch_tls_is_dispatch_key_excluded utils._python_dispatch: TorchDispatchMode _disable_current_modes"""),

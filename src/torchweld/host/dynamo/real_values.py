@@ -16,6 +16,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from torchweld.host.dynamo.graphs import switches_state, transform_depth_change
+from torchweld.host.eager.blocks import leave_inference_blocks
 from torchweld.host.eager.devices import current_streams, global_generators, is_out_of_memory
 from torchweld.host.eager.isolation import active_autocast
 from torchweld.host.eager.tensors import UNINITIALIZED, flatten
@@ -55,6 +56,7 @@ class RealValues:
 
     def close(self) -> None:
         if self._thread is not None:
+            self._thread.submit(leave_inference_blocks, self._values.values()).result()
             self._thread.submit(self._scope.close).result()
             self._thread.shutdown()
             self._thread = None

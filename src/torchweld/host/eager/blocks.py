@@ -7,7 +7,7 @@ import contextlib
 import functools
 import re
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch.autograd import forward_ad
@@ -15,7 +15,7 @@ from torch.fx import GraphModule, Interpreter
 from torch.nn import attention
 
 from torchweld.host.dynamo.graphs import graphs_in, operator_name, switches_state, transform_depth_change
-from torchweld.host.eager.modes import save_modes
+from torchweld.host.eager.modes import leave_transforms, save_modes
 
 Restore = Callable[[], object]
 Saver = Callable[[], Restore]
@@ -43,7 +43,7 @@ def _save_transforms() -> Restore:
     depth, allowed = len(functorch.get_interpreter_stack() or ()), functorch.get_inplace_requires_grad_allowed()
 
     def restore() -> None:
-        functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+        leave_transforms(depth)
         functorch.set_inplace_requires_grad_allowed(allowed)
 
     return restore
@@ -105,15 +105,19 @@ def savers_for(graph: GraphModule) -> list[Saver]:
 
 def close_blocks(error: BaseException, restores: list[Restore]) -> None:
     """``restores``: what the savers gave before the graph began."""
-    for value in reversed(list(_values_of_graphs(error))):
-        if type(value) is torch._C._InferenceMode:
-            value.__exit__(None, None, None)
+    leave_inference_blocks(_values_of_graphs(error))
     for restore in restores:
         restore()
 
 
+def leave_inference_blocks(values: Iterable[object]) -> None:
+    """One that is merely dropped ends whenever it is freed, and puts its thread's state on the thread that frees it."""
+    for value in reversed(list(values)):
+        if type(value) is torch._C._InferenceMode:
+            value.__exit__(None, None, None)
+
+
 def _values_of_graphs(error: BaseException) -> Iterator[object]:
-    """Inference mode lasts as long as its object, which the error's frames keep alive."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if frame.f_code is Interpreter.run.__code__:
             yield from frame.f_locals["self"].env.values()

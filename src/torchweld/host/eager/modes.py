@@ -148,9 +148,21 @@ def modes_kept() -> Iterator[None]:
     try:
         yield
     finally:
-        torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(transforms)
+        leave_transforms(transforms)
         torch.set_autocast_cache_enabled(caches_casts)
         restore()
+
+
+def leave_transforms(depth: int) -> None:
+    """torch's own function for this ends each transform twice on older releases."""
+    functorch = torch._C._functorch
+    for transform in reversed((functorch.get_interpreter_stack() or [])[depth:]):
+        {
+            "Vmap": functorch._vmap_decrement_nesting,
+            "Grad": functorch._grad_decrement_nesting,
+            "Jvp": functorch._jvp_decrement_nesting,
+            "Functionalize": functorch._func_decrement_nesting,
+        }[transform.key().name]()
 
 
 def save_modes() -> Callable[[], None]:
