@@ -15,7 +15,7 @@ from torch.fx import GraphModule, Interpreter
 from torch.nn import attention
 
 from torchweld.host.dynamo.graphs import graphs_in, operator_name, switches_state, transform_depth_change
-from torchweld.host.eager.modes import leave_transforms, save_modes
+from torchweld.host.eager.modes import leave_transforms, save_ban_on_hooks, save_modes
 
 Restore = Callable[[], object]
 Saver = Callable[[], Restore]
@@ -61,13 +61,6 @@ def _save_forward_ad() -> Restore:
     return restore
 
 
-def _save_ban_on_hooks() -> Restore:
-    autograd = torch._C._autograd
-    if (message := autograd._saved_tensors_hooks_get_disabled_error_message()) is None:
-        return autograd._saved_tensors_hooks_enable
-    return functools.partial(autograd._saved_tensors_hooks_disable, message)
-
-
 def _save_attention_kernels() -> Restore:
     kernels = attention._cur_sdpa_kernel_backends()
     order = torch._C._get_sdp_priority_order() if hasattr(torch._C, "_get_sdp_priority_order") else None
@@ -88,7 +81,7 @@ def _save_determinism() -> Restore:
 _SAVERS: dict[str, Saver] = {
     "_increment_nesting": _save_transforms,
     "_dual_level|_fwd_grad_": _save_forward_ad,
-    "_saved_tensors_hooks_": _save_ban_on_hooks,
+    "_saved_tensors_hooks_": save_ban_on_hooks,
     "_sdpa_kernel": _save_attention_kernels,
     "_deterministic_": _save_determinism,
     "autocast": _save_autocast_blocks,

@@ -142,13 +142,14 @@ def unobserved() -> Iterator[None]:
 @contextmanager
 def modes_kept() -> Iterator[None]:
     """A graph may switch grad mode or autocast, or enter a transform, and one that fails half-way never goes back."""
-    restore = save_modes()
+    restore, restore_ban = save_modes(), save_ban_on_hooks()
     caches_casts = torch.is_autocast_cache_enabled()
     transforms = len(torch._C._functorch.get_interpreter_stack() or ())
     try:
         yield
     finally:
         leave_transforms(transforms)
+        restore_ban()
         torch.set_autocast_cache_enabled(caches_casts)
         restore()
 
@@ -163,6 +164,14 @@ def leave_transforms(depth: int) -> None:
             "Jvp": functorch._jvp_decrement_nesting,
             "Functionalize": functorch._func_decrement_nesting,
         }[transform.key().name]()
+
+
+def save_ban_on_hooks() -> Callable[[], None]:
+    """``torch.func`` bans saved-tensor hooks while it runs, and older releases leave that so when a trace fails."""
+    autograd = torch._C._autograd
+    if (message := autograd._saved_tensors_hooks_get_disabled_error_message()) is None:
+        return autograd._saved_tensors_hooks_enable
+    return lambda: autograd._saved_tensors_hooks_disable(message)
 
 
 def save_modes() -> Callable[[], None]:
