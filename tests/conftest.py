@@ -70,6 +70,8 @@ LIMITS = {
     ),
     "Dynamo traces less of hooks, methods and marked sizes": (
         TORCH < (2, 10),
+        "test_the_switches_are_put_back[grad-*]",
+        "test_the_switches_are_put_back[attention kernel-*]",
         "test_a_hook_is_given_a_module_that_was_listed[named_*",
         "test_a_loop_compiles_once[method-*",
         "test_two_objects_that[list, *",
