@@ -24,6 +24,15 @@ def under_determinism(work, x):
         torch.use_deterministic_algorithms(before)
 
 
+def under_precision(work, x):
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("medium")
+    try:
+        return work(x)
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
 def under(block):
     def run(work, x):
         with block():
@@ -40,6 +49,7 @@ BLOCKS = {
     "attention kernel": under(lambda: sdpa_kernel(SDPBackend.MATH)),
     "autocast": under(lambda: torch.autocast("cpu", cache_enabled=False)),
     "determinism": under_determinism,
+    "matmul precision": under_precision,
     "no_grad": under(torch.no_grad),
     "inference_mode": under(torch.inference_mode),
 }
@@ -56,6 +66,7 @@ def switches():
         "inference": torch.is_inference_mode_enabled(),
         "autocast": (torch.is_autocast_enabled("cpu"), torch.is_autocast_cache_enabled()),
         "autocast blocks": torch.autocast_decrement_nesting(),
+        "precision": torch.get_float32_matmul_precision(),
         "attention": torch.backends.cuda.flash_sdp_enabled(),
     }
 

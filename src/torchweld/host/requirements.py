@@ -125,8 +125,11 @@ REQUIREMENTS = (
         _set_fwd_grad_enabled _set_deterministic_algorithms
         _C._functorch: get_inplace_requires_grad_allowed set_inplace_requires_grad_allowed _C._autograd:
         _saved_tensors_hooks_get_disabled_error_message _saved_tensors_hooks_enable _saved_tensors_hooks_disable"""),
-    Requirement("correctness", "keeping the choice of attention kernels", """nn.attention: _sdpa_kernel
-        _cur_sdpa_kernel_backends _C: _get_sdp_priority_order _set_sdp_priority_order""", since=(2, 7)),
+    Requirement("correctness", "keeping the choice of attention kernels", """_C: _get_flash_sdp_enabled
+        _set_sdp_use_flash _get_mem_efficient_sdp_enabled _set_sdp_use_mem_efficient _get_math_sdp_enabled
+        _set_sdp_use_math _get_cudnn_sdp_enabled _set_sdp_use_cudnn"""),
+    Requirement("correctness", "keeping the order of attention kernels", """_C: _get_sdp_priority_order
+        _set_sdp_priority_order""", since=(2, 7)),
     Requirement("correctness", "switching modes", """_C: DisableTorchFunction DisableTorchFunctionSubclass DispatchKey
         _AutoDispatchBelowAutograd _DisableAutocast _SetExcludeDispatchKeyGuard _parse_dispatch_key _set_grad_enabled
         _dispatch_tls_is_dispatch_key_excluded utils._python_dispatch: TorchDispatchMode _disable_current_modes"""),

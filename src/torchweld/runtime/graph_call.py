@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
@@ -26,6 +27,8 @@ from torchweld.runtime.overlap import Overlap, is_hidden
 from torchweld.runtime.saved_together import SpareCopies
 from torchweld.runtime.staged_writes import StagedWrites
 from torchweld.runtime.written_rows import SavedParts, WrittenPart
+
+_NO_BLOCKS = nullcontext()
 
 
 class Unchecked(Signal):
@@ -146,7 +149,7 @@ class GraphCall:
         if not effects.is_repeatable:
             statistics: Values = [inputs[effects.written[index]] for index in effects.unversioned]
             before = versions(statistics)
-            with blocks_closed(self._savers):
+            with blocks_closed(self._savers) if self._savers else _NO_BLOCKS:
                 outputs = run(*inputs) if backward is None or not graphs else backward.run(run, inputs, (), graphs)
             # An earlier call's backward relies on these versions.
             for tensor, number in zip(statistics, before, strict=True):

@@ -12,41 +12,12 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch.autograd import forward_ad
 from torch.fx import GraphModule, Interpreter
-from torch.nn import attention
 
 from torchweld.host.dynamo.graphs import graphs_in, operator_name, switches_state, transform_depth_change
-from torchweld.host.eager.modes import leave_transforms, save_ban_on_hooks, save_modes
+from torchweld.host.eager.modes import save_autocast_blocks, save_ban_on_hooks, save_modes, save_transforms
 
 Restore = Callable[[], object]
 Saver = Callable[[], Restore]
-
-
-def _autocast_depth() -> int:
-    torch.autocast_increment_nesting()
-    return torch.autocast_decrement_nesting()
-
-
-def _save_autocast_blocks() -> Restore:
-    depth, caches = _autocast_depth(), torch.is_autocast_cache_enabled()
-
-    def restore() -> None:
-        for _ in range(_autocast_depth() - depth):
-            if torch.autocast_decrement_nesting() == 0:
-                torch.clear_autocast_cache()
-        torch.set_autocast_cache_enabled(caches)
-
-    return restore
-
-
-def _save_transforms() -> Restore:
-    functorch = torch._C._functorch
-    depth, allowed = len(functorch.get_interpreter_stack() or ()), functorch.get_inplace_requires_grad_allowed()
-
-    def restore() -> None:
-        leave_transforms(depth)
-        functorch.set_inplace_requires_grad_allowed(allowed)
-
-    return restore
 
 
 def _save_forward_ad() -> Restore:
@@ -61,16 +32,18 @@ def _save_forward_ad() -> Restore:
     return restore
 
 
-def _save_attention_kernels() -> Restore:
-    kernels = attention._cur_sdpa_kernel_backends()
-    order = torch._C._get_sdp_priority_order() if hasattr(torch._C, "_get_sdp_priority_order") else None
+def _save_switch(read: Callable[[], object], write: Callable[[object], object]) -> Restore:
+    try:
+        return functools.partial(write, read())
+    except RuntimeError:
+        # torch refuses the older questions about TF32 once ``fp32_precision`` says something else.
+        return lambda: None
 
-    def restore() -> None:
-        attention._sdpa_kernel(kernels)
-        if order is not None:
-            torch._C._set_sdp_priority_order(order)
 
-    return restore
+def _switch_savers(accessors: Iterable[tuple[str, str]]) -> list[Saver]:
+    """For those pairs of a getter and a setter that this release has."""
+    found = [(getattr(torch._C, read, None), getattr(torch._C, write, None)) for read, write in accessors]
+    return [functools.partial(_save_switch, read, write) for read, write in found if read and write]
 
 
 def _save_determinism() -> Restore:
@@ -78,14 +51,23 @@ def _save_determinism() -> Restore:
     return functools.partial(torch._C._set_deterministic_algorithms, wanted, warn_only=warns)
 
 
-_SAVERS: dict[str, Saver] = {
-    "_increment_nesting": _save_transforms,
-    "_dual_level|_fwd_grad_": _save_forward_ad,
-    "_saved_tensors_hooks_": save_ban_on_hooks,
-    "_sdpa_kernel": _save_attention_kernels,
-    "_deterministic_": _save_determinism,
-    "autocast": _save_autocast_blocks,
-    ".": save_modes,
+_ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn", "overrideable")
+_PLAIN_SWITCHES = (
+    *("float32_matmul_precision", "cublas_allow_tf32", "mkldnn_enabled", "mkldnn_deterministic", "nnpack_enabled"),
+    *("cudnn_allow_tf32", "cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic"),
+)
+_SAVERS: dict[str, list[Saver]] = {
+    "_increment_nesting": [save_transforms],
+    "_dual_level|_fwd_grad_": [_save_forward_ad],
+    "_saved_tensors_hooks_": [save_ban_on_hooks],
+    "_sdpa_kernel|_set_sdp_": _switch_savers(
+        [(f"_get_{kernel}_sdp_enabled", f"_set_sdp_use_{kernel}") for kernel in _ATTENTION_KERNELS]
+        + [("_get_sdp_priority_order", "_set_sdp_priority_order")]
+    ),
+    **{f"set_{name}": _switch_savers([(f"_get_{name}", f"_set_{name}")]) for name in _PLAIN_SWITCHES},
+    "_deterministic_": [_save_determinism],
+    "autocast": [save_autocast_blocks],
+    ".": [save_modes],
 }
 """By the calls that need them. Some switches are shared by all threads, so only a graph that sets one puts it back."""
 
@@ -93,7 +75,7 @@ _SAVERS: dict[str, Saver] = {
 def savers_for(graph: GraphModule) -> list[Saver]:
     nodes = (node for part in graphs_in(graph) for node in part.graph.nodes)
     names = " ".join(operator_name(node) for node in nodes if switches_state(node) or transform_depth_change(node))
-    return [saver for pattern, saver in _SAVERS.items() if re.search(pattern, names)]
+    return [saver for pattern, savers in _SAVERS.items() if re.search(pattern, names) for saver in savers]
 
 
 def close_blocks(error: BaseException, restores: list[Restore]) -> None:

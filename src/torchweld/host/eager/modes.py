@@ -142,28 +142,47 @@ def unobserved() -> Iterator[None]:
 @contextmanager
 def modes_kept() -> Iterator[None]:
     """A graph may switch grad mode or autocast, or enter a transform, and one that fails half-way never goes back."""
-    restore, restore_ban = save_modes(), save_ban_on_hooks()
-    caches_casts = torch.is_autocast_cache_enabled()
-    transforms = len(torch._C._functorch.get_interpreter_stack() or ())
+    restores = [save() for save in (save_transforms, save_ban_on_hooks, save_autocast_blocks, save_modes)]
     try:
         yield
     finally:
-        leave_transforms(transforms)
-        restore_ban()
-        torch.set_autocast_cache_enabled(caches_casts)
-        restore()
+        for restore in restores:
+            restore()
 
 
-def leave_transforms(depth: int) -> None:
-    """torch's own function for this ends each transform twice on older releases."""
+def save_transforms() -> Callable[[], None]:
     functorch = torch._C._functorch
-    for transform in reversed((functorch.get_interpreter_stack() or [])[depth:]):
-        {
-            "Vmap": functorch._vmap_decrement_nesting,
-            "Grad": functorch._grad_decrement_nesting,
-            "Jvp": functorch._jvp_decrement_nesting,
-            "Functionalize": functorch._func_decrement_nesting,
-        }[transform.key().name]()
+    depth, allowed = len(functorch.get_interpreter_stack() or ()), functorch.get_inplace_requires_grad_allowed()
+
+    def restore() -> None:
+        # torch's own function for this ends each transform twice on older releases.
+        for transform in reversed((functorch.get_interpreter_stack() or [])[depth:]):
+            {
+                "Vmap": functorch._vmap_decrement_nesting,
+                "Grad": functorch._grad_decrement_nesting,
+                "Jvp": functorch._jvp_decrement_nesting,
+                "Functionalize": functorch._func_decrement_nesting,
+            }[transform.key().name]()
+        functorch.set_inplace_requires_grad_allowed(allowed)
+
+    return restore
+
+
+def _autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
+def save_autocast_blocks() -> Callable[[], None]:
+    depth, caches = _autocast_depth(), torch.is_autocast_cache_enabled()
+
+    def restore() -> None:
+        for _ in range(_autocast_depth() - depth):
+            if torch.autocast_decrement_nesting() == 0:
+                torch.clear_autocast_cache()
+        torch.set_autocast_cache_enabled(caches)
+
+    return restore
 
 
 def save_ban_on_hooks() -> Callable[[], None]:
