@@ -81,7 +81,9 @@ def test_the_switches_are_put_back(block, bad_call, stop, backend):
             return x * 2
         return BLOCKS[block](lambda y: y.index_select(0, index).sin(), x)
 
-    compiled, before = torchweld.compile(step, backend=backend), switches()
+    # Only then do these switches stay in the graph.
+    fullgraph = block in ("determinism", "matmul precision")
+    compiled, before = torchweld.compile(step, backend=backend, fullgraph=fullgraph), switches()
     for call in range(12):
         x, index = torch.randn(4), torch.tensor([0, 9 if call == bad_call else 2])
         raises = call == bad_call and stop == "error"

@@ -10,6 +10,7 @@ import types
 import pytest
 import torch
 from harness import agree, assert_same, compiled_answers, needs_saved_code, notes_of, repairs_of, tensors
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torchweld
 from torchweld.api import summarize
@@ -96,6 +97,18 @@ def test_a_restart_needs_no_trace(run, train):
     assert run(train=train).traces == 1
     again = run(train=train)
     assert again.traces == 0 and again.checked and again.notes == ["variants loaded from the cache: 1"]
+
+
+def test_a_loaded_variant_keeps_its_guard_on_attention_kernels(start, tmp_path):
+    source = "def attend(x):\n    return nn.functional.scaled_dot_product_attention(x, x.sin(), x) * 2"
+    for traces in (1, 0):
+        torch.compiler.reset()
+        compiled = torchweld.compile(start(source).attend, backend="aot_eager", cache=tmp_path / "cache")
+        for call in CALLS:
+            compiled(*call)
+        assert summarize(compiled).traces == traces and compiled_answers(compiled)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION), pytest.raises(RuntimeError, match="No available kernel"):
+        compiled(*CALLS[0])
 
 
 @pytest.mark.parametrize("repair", REPAIRED)

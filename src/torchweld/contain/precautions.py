@@ -8,10 +8,17 @@ from torch.fx import GraphModule
 
 from torchweld.host.backends import Backend
 from torchweld.host.dynamo.graphs import example_value, is_data_dependent, operator_name
+from torchweld.host.dynamo.switches import attention_kernels, fixes_attention_kernels
 from torchweld.host.eager.isolation import active_autocast
 from torchweld.host.eager.tensors import storage_key
 from torchweld.host.inductor.graph_cache import control_flow_cached
-from torchweld.host.inductor.stages import ALWAYS, EAGERS_ROUNDING, STORE_WHAT_IS_GATHERED, WITHOUT_GRAPH_CACHES
+from torchweld.host.inductor.stages import (
+    ALWAYS,
+    EAGERS_ROUNDING,
+    STORE_WHAT_IS_GATHERED,
+    WITHOUT_AUTOGRAD_CACHE,
+    WITHOUT_GRAPH_CACHES,
+)
 
 _SCATTERS = ("scatter_add", "scatter_reduce", "index_add", "index_reduce")
 
@@ -20,6 +27,9 @@ def settings_for(graph: GraphModule, inputs: Sequence[Any], backend: Backend, di
     settings: dict[str, Any] = {**ALWAYS, **(control_flow_cached(graph) if backend.is_inductor else {})}
     if distrust or _takes_a_float(graph) or shares_memory(inputs):
         settings |= WITHOUT_GRAPH_CACHES
+    if not all(attention_kernels()) and fixes_attention_kernels(graph):
+        # Its keys do not say which kernels were allowed. Those of Inductor's own cache name the kernel.
+        settings |= WITHOUT_AUTOGRAD_CACHE
     if _rounds_on_purpose(graph) and "emulate_precision_casts" not in backend.options:
         settings |= EAGERS_ROUNDING
     if _scatters_by_data(graph) and "realize_reads_threshold" not in backend.options:

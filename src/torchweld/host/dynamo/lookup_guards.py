@@ -2,8 +2,8 @@
 
 Dynamo guards an object's type and the values that it read, but seldom how it found them. It does not notice a
 method that is replaced on a class, an attribute that comes to hide a submodule, a global that comes to hide a builtin,
-a key that was missing (as in ``os.environ.get``), an attribute that a module or a function lacked, or the first global
-module hook. The compiled code then goes on with the old meaning.
+a key that was missing (as in ``os.environ.get``), an attribute that a module or a function lacked, the first global
+module hook, or another choice of attention kernels. The compiled code then goes on with the old meaning.
 
 Facts about an instance or a dict join Dynamo's own guards. The others are tested here, once for each class.
 """
@@ -29,6 +29,7 @@ from torchweld.host.dynamo.cursor import Cursor
 from torchweld.host.dynamo.cursor.special.tensor_attributes import guard_hasattr
 from torchweld.host.dynamo.hooks import Listener
 from torchweld.host.dynamo.places import is_infrastructure, is_installed
+from torchweld.host.dynamo.switches import attention_kernels
 from torchweld.host.dynamo.values import Value, is_new, unwrapped
 from torchweld.host.eager.modes import has_global_hooks, is_disabled
 from torchweld.host.patching import patched
@@ -60,6 +61,8 @@ class Lookups(Listener):
         """For each module's globals, the builtins that its code uses."""
         self.asks_this_process: str | None = None
         """A function whose result the program's own code has built into the trace, and no guard holds."""
+        self.attention_kernels: tuple[bool, ...] | None = None
+        """Those that were allowed, if the trace depends on it."""
         self._unshadowed: set[tuple[Any, str]] = set()
 
     def code_to_trace(self, code: CodeType, namespace: dict[str, Any]) -> None:
@@ -156,6 +159,7 @@ class LookupGuards:
     """``guarded``: what Dynamo guards by identity, which includes the type of each object that the trace has used."""
 
     def __init__(self, lookups: Lookups, guarded: list[Any], was_traced: Callable[[CodeType], bool]) -> None:
+        self._attention_kernels = lookups.attention_kernels
         kinds = [found if issubclass(type(found), type) else type(found) for found in guarded]
         classes = {id(cls): cls for kind in (*kinds, torch.nn.Parameter) for cls in kind.__mro__ if may_change(cls)}
         self._members = [_Members(cls, lookups.names) for cls in classes.values()]
@@ -190,6 +194,8 @@ class LookupGuards:
         """What has changed since the trace."""
         if has_global_hooks():
             return "there is no global module hook"
+        if self._attention_kernels is not None and attention_kernels() != self._attention_kernels:
+            return "the choice of attention kernels is unchanged"
         if (versions := list(map(_dict_version, self._dicts))) != self._versions:
             for facts, version, known in zip(self._lasting, versions, self._versions, strict=True):
                 if version != known and not facts.hold():

@@ -170,6 +170,7 @@ class SavedTrace:
     """The digest of each module with traced code that no guard leads to."""
     operators: dict[str, str]
     """The digest of each custom operator's Python."""
+    attention_kernels: tuple[bool, ...] | None
 
     def require_same_source(self) -> None:
         for name, known in self.files.items():
@@ -198,6 +199,7 @@ class SavedTrace:
     def lookups(self) -> Lookups:
         lookups = Lookups()
         lookups.names = self.names
+        lookups.attention_kernels = self.attention_kernels
         lookups.builtins = {id(namespace): (namespace, names) for namespace, names in self.builtins}
         return lookups
 
@@ -270,6 +272,7 @@ def save_trace(
         {code_digest(code) for code in lookups.codes},
         _unguarded_files(lookups, guarded),
         custom_operators(graph),
+        lookups.attention_kernels,
     )
 
 

@@ -31,6 +31,7 @@ from torchweld.host.dynamo.namespace_guards import Namespaces, instance_dicts_gu
 from torchweld.host.dynamo.own_globals import own_globals
 from torchweld.host.dynamo.places import Frame
 from torchweld.host.dynamo.real_values import RealValues, symbol_hints
+from torchweld.host.dynamo.switches import attention_kernels, fixes_attention_kernels
 from torchweld.host.dynamo.values import Scope, path_reader
 from torchweld.host.eager.modes import default_stance, has_global_hooks
 from torchweld.host.eager.tensors import RELEASE
@@ -207,12 +208,15 @@ class Tracer:
         outcome: list[Any] = []
 
         restore_generation = save_generation()
+        kernels = attention_kernels()
 
         def backend(graph: GraphModule, examples: list[Any]) -> Callable[..., Any]:
             real_values.close()
             restore_generation()
             if (2, 11) <= RELEASE < (2, 13):
                 separate_function_outputs(graph)
+            if fixes_attention_kernels(graph, lookups.names):
+                lookups.attention_kernels = kernels
             guard_copies(graph, hooks.root.output.shape_env)
             hints = {**_unbacked_sizes(graph, examples), **symbol_hints(hooks.root.output.shape_env)}
             return compiler(graph, examples, [_concrete(example, hints) for example in examples])

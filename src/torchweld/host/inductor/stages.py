@@ -15,11 +15,11 @@ ALWAYS = {
 }
 EAGERS_ROUNDING = {"inductor.emulate_precision_casts": True}
 STORE_WHAT_IS_GATHERED = {"inductor.realize_reads_threshold": 2}
+WITHOUT_AUTOGRAD_CACHE = {"functorch.enable_autograd_cache": False, "functorch.enable_remote_autograd_cache": False}
 WITHOUT_GRAPH_CACHES = {
     "inductor.fx_graph_cache": False,
     "inductor.fx_graph_remote_cache": False,
-    "functorch.enable_autograd_cache": False,
-    "functorch.enable_remote_autograd_cache": False,
+    **WITHOUT_AUTOGRAD_CACHE,
 }
 
 

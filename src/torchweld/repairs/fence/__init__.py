@@ -29,6 +29,8 @@ result = second_graph(first_graph(x), next(factors))
   one with no argument that requires a gradient;
 - a change to a `deque` with a `maxlen` that the call also reads, and `move_to_end` on an `OrderedDict` from outside,
   which Dynamo cannot repeat after the graph. On torch 2.5, any read of a `deque` from outside;
+- a line that sets the default dtype, the precision of products, deterministic algorithms or an attention kernel, since
+  the backend would drop it. With `fullgraph=True` only the first of these raises;
 - a change to `requires_grad` of a tensor from outside, and a view made under `no_grad` that the call hands out;
 - a `reshape` on a size from data, if its result or its operand is then changed. For `contiguous` it is assumed to copy;
 - inside a region, a line that takes a tensor's address, or that writes Python state under a checkpoint; and a test in a

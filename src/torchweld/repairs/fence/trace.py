@@ -13,6 +13,7 @@ from torchweld.host.dynamo.cursor.special import functions, provenance
 from torchweld.host.dynamo.gaps import draws_that_may_be_merged
 from torchweld.host.dynamo.graph_inputs import hooks_moved_with_tensors, views_cut_from_autograd
 from torchweld.host.dynamo.places import Frame, frames_of
+from torchweld.host.dynamo.switches import sets_a_switch
 from torchweld.host.dynamo.untraced_python import call_of_a_replaced_function
 from torchweld.host.dynamo.values import Value
 from torchweld.host.eager.modes import enclosing_checkpoints
@@ -62,6 +63,10 @@ class Fence(Repair):
         if "torch.distributed" in sys.modules and _communicates(function := cursor.peek(callee)):
             # A trial must never communicate, so every rank makes its collectives in Python, in eager's order.
             raise Declined(f"{function.__name__} communicates with other ranks", Cause.DISTRIBUTED)
+        # Under fullgraph a refusal is an error, which only the switch that changes the types of results is worth.
+        setter = cursor.peek(callee)
+        if sets_a_switch(setter) and (self.attempt.may_split or setter is torch.set_default_dtype):
+            raise Declined(f"{setter.__name__} sets a switch of torch's, which the backend would drop from the graph")
         request = self.attempt.request
         if request.blocks and id(cursor.peek(callee)) in request.blocks and cursor.frames(with_variables=False):
             raise Declined(about_block(cursor.peek(callee)), is_a_block=True)
