@@ -7,6 +7,7 @@ import torch
 from harness import agree_over_time, repairs_of
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 
 import torchweld
 
@@ -103,3 +104,50 @@ def test_a_call_sees_and_leaves_the_callers_attention_kernels(program):
         return step
 
     agree_over_time(make, backend="eager")
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_recomputation_leaves_no_block_open(reentrant):
+    def program(x):
+        return checkpoint(lambda y: attend_with_math(y).sin(), x.cos(), use_reentrant=reentrant) * 2
+
+    def make(wrap):
+        run = wrap(program)
+
+        def step(number, late):
+            x = torch.full((1, 2, 4, 8), number / 16, requires_grad=True)
+            # A gradient of gradients is replayed.
+            run(x).sum().backward(create_graph=late and not reentrant)
+            return x.grad.detach(), cuda.flash_sdp_enabled()
+
+        return step
+
+    agree_over_time(make)
+
+
+@pytest.mark.parametrize("switch", ["determinism"], indirect=True)
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_backward_may_be_deterministic_where_its_forward_was_not(switch, inside):
+    def backward(loss, deterministic):
+        torch.use_deterministic_algorithms(deterministic)
+        loss.backward()
+        torch.use_deterministic_algorithms(False)
+
+    def program(x):
+        loss = (x.sin() * x).cos().sum()
+        if inside:
+            backward(loss, True)
+        return loss
+
+    def make(wrap):
+        run = wrap(program)
+
+        def step(number, late):
+            loss = run(x := torch.full((3,), number / 16, requires_grad=True))
+            if not inside:
+                backward(loss, late)
+            return loss.detach(), x.grad
+
+        return step
+
+    agree_over_time(make)

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from torchweld.host.eager.tensors import flatten
 
@@ -86,9 +86,10 @@ def plain_forward(module: GraphModule) -> Callable[..., Any]:
     if not any(is_checkpoint(node) for part in graphs_in(module) for node in part.graph.nodes):
         return quiet_forward(module)
     module = copy_graph(module)
+    has_blocks = any(block_edges(part) for part in graphs_in(module) if part is not module)
     for part in graphs_in(module):
         for node in filter(is_checkpoint, part.graph.nodes):
-            node.target = _checkpointed
+            node.target = _checkpointed_to_the_end if has_blocks else _checkpointed
             node.kwargs = {name: value for name, value in node.kwargs.items() if name not in _CHECKPOINT_OPTIONS}
         part.recompile()
     return quiet_forward(module)
@@ -102,6 +103,18 @@ def quiet_forward(module: GraphModule) -> Callable[..., Any]:
 
 def _checkpointed(body: GraphModule, *args: Any, **kwargs: Any) -> Any:
     return checkpoint(body.forward, *args, use_reentrant=False, **kwargs)
+
+
+def _checkpointed_to_the_end(body: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """A recomputation that stops early would leave the body's blocks open."""
+    with set_checkpoint_early_stop(False):
+        return _checkpointed(body, *args, **kwargs)
+
+
+def block_edges(module: GraphModule) -> list[Node]:
+    """The nodes that begin or end a ``with`` block or a transform, or that set a switch."""
+    nodes = (node for part in graphs_in(module) for node in part.graph.nodes)
+    return [node for node in nodes if switches_state(node) or transform_depth_change(node)]
 
 
 def is_checkpoint(node: Node) -> bool:

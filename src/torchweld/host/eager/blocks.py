@@ -13,7 +13,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.fx import GraphModule, Interpreter
 
-from torchweld.host.dynamo.graphs import graphs_in, operator_name, switches_state, transform_depth_change
+from torchweld.host.dynamo.graphs import block_edges, operator_name
 from torchweld.host.eager.modes import save_autocast_blocks, save_ban_on_hooks, save_modes, save_transforms
 
 Restore = Callable[[], object]
@@ -73,8 +73,7 @@ _SAVERS: dict[str, list[Saver]] = {
 
 
 def savers_for(graph: GraphModule) -> list[Saver]:
-    nodes = (node for part in graphs_in(graph) for node in part.graph.nodes)
-    names = " ".join(operator_name(node) for node in nodes if switches_state(node) or transform_depth_change(node))
+    names = " ".join(map(operator_name, block_edges(graph)))
     return [saver for pattern, savers in _SAVERS.items() if re.search(pattern, names) for saver in savers]
 
 

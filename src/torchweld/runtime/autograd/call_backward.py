@@ -196,14 +196,16 @@ class CallBackward:
         # A replayed custom backward would not notice the write, as eager's does.
         if is_spoiled and (used < 0 or used & self._graph.opaque_results):
             raise self._graph.refusal(_AFTER_A_WRITE, "it has a custom backward or writes to an input")
-        is_lost = is_spoiled or slots in self._freed
+        is_refused = torch.are_deterministic_algorithms_enabled() and not self._graph.is_deterministic
+        is_lost = is_spoiled or is_refused or slots in self._freed
         if (used and not is_lost and not torch.is_grad_enabled()) or used < 0 or used & self._spent:
             return
         node = current_backward_node()
         if not used:
             found: dict[Hashable, torch.Tensor] | None = {}
         elif is_lost:
-            replayed = self._insist(_AFTER_A_WRITE if is_spoiled else "a second backward", used)
+            what = _AFTER_A_WRITE if is_spoiled else "a deterministic backward" if is_refused else "a second backward"
+            replayed = self._insist(what, used)
             found = replayed.gradients(_seeds(slots, received))[0]
         elif used & self._graph.opaque_results or (found := self._eagers_gradients(slots, received)) is None:
             # The compiled gradients are right, and raise if they are differentiated.

@@ -42,6 +42,8 @@ class JoinedBackward:
         self.opaque_results = outputs_behind_opaque_code(graph) if self.is_opaque else 0
         self.obstacle = "an opaque operator in it draws random numbers" if has_opaque_draws(graph) else None
         """Why no call can run again."""
+        self.is_deterministic = torch.are_deterministic_algorithms_enabled()
+        """If not, the compiled backward refuses to run once deterministic algorithms are asked for."""
         self.runs_plainly = False
         self.is_outgrown = False
         """A backward has asked for gradients of gradients, which not even a plain run of this graph can give."""
