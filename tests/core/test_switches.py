@@ -109,7 +109,7 @@ def test_a_call_sees_and_leaves_the_callers_attention_kernels(program):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_recomputation_leaves_no_block_open(reentrant):
     def program(x):
-        return checkpoint(lambda y: attend_with_math(y).sin(), x.cos(), use_reentrant=reentrant) * 2
+        return checkpoint(attend_with_math, x.cos(), use_reentrant=reentrant) * 2
 
     def make(wrap):
         run = wrap(program)
