@@ -68,6 +68,10 @@ LIMITS = {
         "test_failed_guards_take_the_seed_back*",
         "test_a_patched_function_is_called[True]",
     ),
+    "sdpa_kernel splits the program, and a region under a checkpoint cannot be replayed": (
+        TORCH < (2, 10),
+        "test_a_recomputation_leaves_no_block_open[False]",
+    ),
     "Dynamo traces less of hooks, methods and marked sizes": (
         TORCH < (2, 10),
         "test_the_switches_are_put_back[grad-*]",
